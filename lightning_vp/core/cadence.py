@@ -1,0 +1,52 @@
+"""When to measure, so that the cost stays within a share of training. It counts passes and never reads a clock."""
+
+import math
+from collections.abc import Mapping
+
+MIN_MEASUREMENTS = 5
+#: Cheap figures get extra measurements only from what is left once every curve has this many points.
+_GOOD_CURVE = 12
+_MAX_MULTIPLE = 8
+#: The k-th measurement falls at k²/(k + _RAMP) intervals: dense at first, and never more than _RAMP ahead of budget.
+_RAMP = 4
+#: The part of the budget kept for set-up, bookkeeping at every step and reporting.
+_RESERVE = 0.1
+#: Where a fit may end at any time, these steps secure the minimum number of measurements.
+_EARLY_STEPS = (1, 2, 4, 8, 16)
+
+
+class Cadence:
+    """One clock for all figures. A cheap figure's steps include every dearer one's, so passes can be shared.
+
+    Args:
+        costs: what one measurement of each figure costs, in training steps.
+        budget: the share of training that all of them may take together.
+        planned: the number of steps that the fit will take at most, if that is known.
+        may_stop_early: whether it may take fewer.
+    """
+
+    def __init__(self, costs: Mapping[str, float], budget: float, planned: int | None, may_stop_early: bool) -> None:
+        allowance = budget * (1 - _RESERVE)
+        dearest, total = max(costs.values(), default=1.0), sum(costs.values()) or 1.0
+        spare = math.inf if planned is None else allowance * planned / _GOOD_CURVE - total
+        self._multiples = {}
+        for name, cost in sorted(costs.items(), key=lambda item: (item[1], item[0])):
+            wanted = min(_MAX_MULTIPLE, round(dearest / cost))
+            extra = wanted - 1 if cost < total / 100 else int(min(wanted - 1, max(spare, 0) / cost))
+            self._multiples[name], spare, total = 1 + extra, spare - extra * cost, total + extra * cost
+        self._early = _EARLY_STEPS if planned is None or may_stop_early else ()
+        self._every_step = planned is not None and planned <= 2 * MIN_MEASUREMENTS
+        if planned is None:
+            self._interval = total / allowance
+        else:
+            count = max(int(allowance * planned / total), MIN_MEASUREMENTS)
+            self._interval = max(planned, 1) * (count + _RAMP) / count**2
+
+    def _ticks(self, name: str, steps: int) -> int:
+        position = steps / self._interval
+        count = (position + math.sqrt(position * (position + 4 * _RAMP))) / 2
+        return int(self._multiples[name] * (count + 1e-9))
+
+    def due(self, name: str, step: int) -> bool:
+        """Say whether `name` is measured at the update that follows `step` others."""
+        return self._every_step or step in self._early or self._ticks(name, step + 1) > self._ticks(name, step)

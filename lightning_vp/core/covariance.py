@@ -1,0 +1,167 @@
+"""Covariances as immutable operators. None forms a d×d matrix, except the one that is given as such."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lightning_vp.core.randomness import generator_for
+from lightning_vp.core.space import ParameterSpace
+
+MAX_DENSE_DIMENSION = 2048
+
+
+class Covariance(ABC):
+    """Σ = diag(`ridge`) + FᵀF, where F is `factors`, a stack of vectors or None.
+
+    `ridge` is a vector, or a 0-d tensor that stands for a multiple of the identity. No method reads a value on the
+    host, so a schedule can advance without waiting for the device.
+    """
+
+    def __init__(self, space: ParameterSpace, ridge: Tensor | float, factors: Tensor | None = None) -> None:
+        self.space = space
+        self.ridge = ridge if isinstance(ridge, Tensor) else space.scalar(ridge)
+        self.factors = factors
+        if self.ridge.shape not in ((), (space.size,)):
+            raise ValueError(
+                f"A variance must be one number or a vector of {space.size} values, one per trained parameter, "
+                f"but got shape {tuple(self.ridge.shape)}."
+            )
+
+    @abstractmethod
+    def solve(self, x: Tensor) -> Tensor:
+        """Return Σ⁻¹x for a vector, or for each of a stack of vectors."""
+
+    @abstractmethod
+    def precision_diagonal(self) -> Tensor:
+        """Return the diagonal of Σ⁻¹."""
+
+    @abstractmethod
+    def logdet(self) -> Tensor:
+        """Return ln det Σ."""
+
+    def diagonal(self) -> Tensor:
+        """Return the diagonal of Σ."""
+        if self.factors is None:
+            return self.ridge
+        return self.ridge + torch.linalg.vector_norm(self.factors, dim=0).square()
+
+    def trace(self) -> Tensor:
+        """Return Tr Σ."""
+        return self.space.sum(self.diagonal())
+
+    def inverse_norm(self, x: Tensor) -> Tensor:
+        """Return xᵀΣ⁻¹x, or its sum over a stack of vectors."""
+        return self.space.sum(x * self.solve(x))
+
+    def sample(self, seed: int) -> Tensor:
+        """Return one draw from N(0, Σ)."""
+        draw = self.space.normal(seed).mul_(self.ridge.sqrt())
+        if self.factors is not None:
+            mix = torch.randn(len(self.factors), generator=generator_for(seed, "factors"))
+            draw += mix.to(self.factors, non_blocking=True) @ self.factors
+        return draw
+
+    def kl(self, reference: "Covariance") -> Tensor:
+        """Return KL(N(0, Σ) ‖ N(0, R)) = ½[Tr(R⁻¹Σ) − d + ln det R − ln det Σ], the covariance cost [229]."""
+        if self.factors is None and reference.factors is None:
+            # Coordinate by coordinate, so that nearly equal covariances do not lose the result to cancellation.
+            ratio = self.ridge / reference.ridge
+            return self.space.sum((ratio - 1).sub_(ratio.log())) / 2
+        trace = self.space.sum(self.ridge.double() * reference.precision_diagonal())
+        if self.factors is not None:
+            trace = trace + reference.inverse_norm(self.factors)
+        return ((trace - self.space.dimension + reference.logdet() - self.logdet()) / 2).clamp(min=0)
+
+
+class DiagonalCovariance(Covariance):
+    """Σ = diag(`variance`), where `variance` is a number or a vector."""
+
+    def __init__(self, space: ParameterSpace, variance: Tensor | float) -> None:
+        super().__init__(space, variance)
+
+    def solve(self, x: Tensor) -> Tensor:
+        return x / self.ridge
+
+    def precision_diagonal(self) -> Tensor:
+        return 1 / self.ridge.double()
+
+    def logdet(self) -> Tensor:
+        return self.space.sum(self.ridge.double().log())
+
+
+class LowRankCovariance(Covariance):
+    """Σ = diag(`ridge`) + FᵀF for a few rows F, inverted by Woodbury's identity in float64."""
+
+    factors: Tensor
+
+    def __init__(self, space: ParameterSpace, ridge: Tensor | float, factors: Tensor) -> None:
+        if factors.ndim != 2 or not space.holds(factors):
+            raise ValueError(f"`factors` must have shape (rank, {space.size}), but got {tuple(factors.shape)}.")
+        super().__init__(space, ridge, factors)
+
+    @cached_property
+    def _cholesky(self) -> Tensor:
+        """The factor of I + F·diag(1/ridge)·Fᵀ."""
+        capacitance = self.space.products(self.factors, self.factors, self.ridge)
+        capacitance.diagonal().add_(1)
+        return torch.linalg.cholesky_ex(capacitance).L
+
+    def _whiten(self, x: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self._cholesky, x, upper=False)
+
+    def solve(self, x: Tensor) -> Tensor:
+        rows = torch.atleast_2d(x)
+        projection = self._whiten(self.space.products(self.factors, rows, self.ridge))
+        mix = torch.linalg.solve_triangular(self._cholesky.T, projection, upper=True).T
+        result = torch.empty_like(rows)
+        for chunk in self.space.chunks():
+            result[:, chunk] = rows[:, chunk].double() - mix @ self.factors[:, chunk].double()
+        return result.div_(self.ridge).view_as(x)
+
+    def inverse_norm(self, x: Tensor) -> Tensor:
+        rows = torch.atleast_2d(x)
+        explained = self._whiten(self.space.products(self.factors, rows, self.ridge)).square().sum()
+        return self.space.products(rows, rows, self.ridge).trace() - explained
+
+    def precision_diagonal(self) -> Tensor:
+        chunks = self.space.chunks()
+        explained = torch.cat([self._whiten(self.factors[:, chunk].double()).square().sum(0) for chunk in chunks])
+        return (1 - explained / self.ridge) / self.ridge
+
+    def logdet(self) -> Tensor:
+        return self.space.sum(self.ridge.double().log()) + 2 * self._cholesky.diagonal().log().sum()
+
+
+class DenseCovariance(Covariance):
+    """Σ given as a symmetric positive definite d×d matrix, for d up to 2,048."""
+
+    factors: Tensor
+
+    def __init__(self, space: ParameterSpace, matrix: Tensor) -> None:
+        if space.sharded or space.dimension > MAX_DENSE_DIMENSION:
+            raise ValueError(
+                f"A dense `covariance` serves unsharded models of at most {MAX_DENSE_DIMENSION:,} parameters, and "
+                f"this one has {space.dimension:,}. Use `LowRank`, or variances by parameter name."
+            )
+        if matrix.shape != (space.size, space.size):
+            raise ValueError(
+                f"`covariance` must have shape ({space.size}, {space.size}), one row per trained parameter in the "
+                f"order of `named_parameters()`, but got {tuple(matrix.shape)}."
+            )
+        self.matrix = matrix.to(space.device, torch.float64)
+        super().__init__(space, 0.0, torch.linalg.cholesky_ex(self.matrix).L.T)
+
+    @cached_property
+    def _precision(self) -> Tensor:
+        return torch.cholesky_inverse(self.factors, upper=True)
+
+    def solve(self, x: Tensor) -> Tensor:
+        return (x.double() @ self._precision).to(x.dtype)
+
+    def precision_diagonal(self) -> Tensor:
+        return self._precision.diagonal()
+
+    def logdet(self) -> Tensor:
+        return 2 * self.factors.diagonal().log().sum()

@@ -1,0 +1,119 @@
+"""Deviation, fluctuation and sensitivity of the gradient [221-228], and the gradient noise scale."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lightning_vp.core.geometry import Forms, Geometry, perturbations
+from lightning_vp.core.space import ParameterSpace
+
+
+@dataclass(frozen=True)
+class Half:
+    """One of the disjoint parts of the held-out samples: its size, and its mean gradient at W plus an offset."""
+
+    size: int
+    gradient: Callable[[Tensor | None], Tensor]
+
+
+@dataclass(frozen=True)
+class Proxy:
+    """A squared norm as the paper writes it, and as the product of two halves, in which their noise cancels."""
+
+    raw: Forms
+    debiased: Forms | None
+
+
+class HeldOutGradient:
+    """ḡ on one or two halves of the held-out samples, computed once and shared by every geometry."""
+
+    def __init__(self, space: ParameterSpace, halves: Sequence[Half]) -> None:
+        self._space = space
+        self._halves = halves
+        self._gradients = [half.gradient(None) for half in halves]
+
+    def _square(self, differences: list[Tensor], geometries: Sequence[Geometry]) -> list[Proxy]:
+        """Return the squared norms of a difference that is given on each half. `differences` is used up."""
+        if len(differences) == 1:
+            return [Proxy(geometry.inner(differences[0], differences[0]), None) for geometry in geometries]
+        debiased = [geometry.inner(*differences) for geometry in geometries]
+        first, second = self._halves
+        whole = differences[0].lerp_(differences.pop(), second.size / (first.size + second.size))
+        return [
+            Proxy(geometry.inner(whole, whole), forms) for geometry, forms in zip(geometries, debiased, strict=True)
+        ]
+
+    def deviation(self, gradient: Callable[[], Tensor], geometries: Sequence[Geometry]) -> list[Proxy]:
+        """Return ‖G − ḡ‖² [221, 222] in each geometry. `gradient` gives a fresh copy of G."""
+        return self._square([gradient().sub_(mean) for mean in self._gradients], geometries)
+
+    def sensitivity_at(self, offset: Tensor, geometry: Geometry) -> Proxy:
+        """Return ‖ḡ(W + offset) − ḡ(W)‖²."""
+        changes = [half.gradient(offset).sub_(mean) for half, mean in zip(self._halves, self._gradients, strict=True)]
+        return self._square(changes, [geometry])[0]
+
+    def sensitivity(self, geometries: Sequence[Geometry], seeds: Sequence[int]) -> dict[str, list[Proxy]]:
+        """Return the terms of [227, 228] by geometry, one for each seed. One ζ serves all the batches."""
+        terms: dict[str, list[Proxy]] = {geometry.name: [] for geometry in geometries}
+        for draw, seed in enumerate(seeds):
+            for geometry, zeta in perturbations(geometries, self._space.normal(seed), draw):
+                terms[geometry.name].append(self.sensitivity_at(zeta, geometry))
+        return terms
+
+
+@dataclass(frozen=True)
+class Fluctuation:
+    """What the sub-batches of one update show.
+
+    Attributes:
+        forms: [225] in each geometry, as (own, reference).
+        variance: the variance of one sample's gradient, summed over coordinates.
+        signal: an unbiased estimate of the squared norm of the mean gradient.
+    """
+
+    forms: list[tuple[Tensor, Tensor]]
+    variance: Tensor
+    signal: Tensor
+
+
+def fluctuation(
+    space: ParameterSpace, subbatches: Iterable[tuple[int, Tensor]], geometries: Sequence[Geometry]
+) -> Fluctuation:
+    """Return the scatter of K sub-batch gradients, given as (size, gradient), holding two of them at a time.
+
+    Unequal sub-batches are weighted by size, so the result estimates the variance of a sub-batch of the mean size.
+    """
+    stream = iter(subbatches)
+    seen, mean = next(stream)
+    scatter, parts = space.scalar(0.0), 1
+    forms = [(scatter, scatter) for _ in geometries]
+    for size, gradient in stream:
+        delta, weight = gradient.sub_(mean), seen * size / (seen + size)
+        scatter = scatter + weight * space.dot(delta, delta)
+        for index, geometry in enumerate(geometries):
+            (own, reference), term = forms[index], geometry.inner(delta, delta)
+            forms[index] = own + weight * term.own.shares.sum(), reference + weight * term.reference.shares.sum()
+        seen, parts = seen + size, parts + 1
+        mean.add_(delta, alpha=size / seen)
+    variance, factor = scatter / (parts - 1), parts / (parts - 1) / seen
+    forms = [(own * factor, reference * factor) for own, reference in forms]
+    return Fluctuation(forms, variance, space.dot(mean, mean) - variance / seen)
+
+
+@dataclass
+class NoiseScale:
+    """The per-sample gradient variance over the squared mean gradient, each smoothed before they are divided.
+
+    A measurement at step s has weight (s/t)⁸ at step t, so the window is the last fifth of the fit at any cadence.
+    """
+
+    variance: float = 0.0
+    signal: float = 0.0
+    step: int = 0
+
+    def update(self, step: int, variance: float, signal: float) -> float | None:
+        """Add a measurement. Return the ratio, or None while noise still hides the mean gradient."""
+        decay = ((self.step + 1) / (step + 1)) ** 8
+        self.variance, self.signal, self.step = decay * self.variance + variance, decay * self.signal + signal, step
+        return self.variance / self.signal if self.signal > 0 else None

@@ -1,0 +1,26 @@
+"""Whether training batches that the model has not yet seen score like held-out data."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_CRITICAL_Z = 3.5
+#: How many batches of a window must fall on the same side. One bad batch is a finding, not a different pipeline.
+_AGREEMENT = 0.75
+
+
+def mean_rank(losses: Tensor, sorted_heldout: Tensor) -> float:
+    """Return the chance that a held-out loss is below one of `losses`, ties counting half. It is ½ for like data."""
+    below = torch.searchsorted(sorted_heldout, losses) + torch.searchsorted(sorted_heldout, losses, right=True)
+    return below.double().mean().item() / (2 * len(sorted_heldout))
+
+
+def consistently_differ(ranks: Sequence[float], batch_size: int, heldout_size: int) -> bool:
+    """Test the median of the batches' `mean_rank`, which a few poisoned batches cannot move."""
+    shift = statistics.median(ranks) - 0.5
+    error = math.sqrt((math.pi / 2 / (len(ranks) * batch_size) + 1 / heldout_size) / 12)
+    agreeing = sum((rank - 0.5) * shift > 0 for rank in ranks)
+    return abs(shift) > _CRITICAL_Z * error and agreeing >= _AGREEMENT * len(ranks)

@@ -1,0 +1,48 @@
+"""Private random streams: each draw is seeded by what it is for, and the global streams are left as found."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def seed_for(*purpose: object) -> int:
+    """Return a 63-bit seed that depends on `purpose` alone, in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(purpose).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def generator_for(*purpose: object) -> torch.Generator:
+    """Return a CPU generator seeded by `purpose`."""
+    return torch.Generator().manual_seed(seed_for(*purpose))
+
+
+def _torch_generators(device: torch.device) -> list[torch.Generator]:
+    if device.type == "cuda":
+        return [torch.default_generator, torch.cuda.default_generators[device.index]]
+    return [torch.default_generator]
+
+
+def seed_global_streams(seed: int, device: torch.device) -> None:
+    """Seed the streams of torch, NumPy and Python. Call it inside `borrowed_global_streams` only."""
+    for generator in _torch_generators(device):
+        generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def borrowed_global_streams(seed: int, device: torch.device) -> Iterator[None]:
+    """Run users' code on seeded global streams, and put the streams back afterwards."""
+    torch_states = [(generator, generator.get_state()) for generator in _torch_generators(device)]
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    try:
+        seed_global_streams(seed, device)
+        yield
+    finally:
+        for generator, state in torch_states:
+            generator.set_state(state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

@@ -1,0 +1,90 @@
+"""Collectives over the processes of a fit, arranged so that one process's error cannot hang the others."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class PeerError(RuntimeError):
+    """Another process failed in work that all of them do together."""
+
+
+class Ranks:
+    """The processes of a fit. With one process every collective is the identity."""
+
+    def __init__(self, rank: int = 0, size: int = 1, device: torch.device | None = None) -> None:
+        self.rank = rank
+        self.size = size
+        self._device = device
+        self._depth = 0
+        self._announced: BaseException | None = None
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Run a block that raises on every process or on none.
+
+        Inside it, each collective starts with a roll call. A process that fails answers the next roll call with its
+        error, where the others would have waited for it.
+        """
+        if self.size == 1:
+            yield
+            return
+        self._depth += 1
+        try:
+            yield
+            self._roll_call()
+        except Exception as error:
+            if error is not self._announced:
+                self._errors(f"{type(error).__name__}: {error}")
+                self._announced = error
+            raise
+        finally:
+            self._depth -= 1
+
+    def sum(self, local: Tensor) -> Tensor:
+        """Return the sum over processes. `local` may be overwritten."""
+        return self._reduce(local, "SUM")
+
+    def max(self, local: Tensor) -> Tensor:
+        """Return the maximum over processes. `local` may be overwritten."""
+        return self._reduce(local, "MAX")
+
+    def gather(self, local: T) -> list[T]:
+        """Return every process's picklable value, by rank."""
+        if self.size == 1:
+            return [local]
+        self._roll_call()
+        return self._all_gather(local)
+
+    def _reduce(self, local: Tensor, operation: str) -> Tensor:
+        if self.size > 1:
+            self._roll_call()
+            local = local.contiguous()
+            dist.all_reduce(local, getattr(dist.ReduceOp, operation))
+        return local
+
+    def _all_gather(self, local: Any) -> list[Any]:
+        gathered: list[Any] = [None] * self.size
+        with torch.no_grad():
+            dist.all_gather_object(gathered, local)
+        return gathered
+
+    def _errors(self, own: str | None) -> list[str | None]:
+        """Return every process's error by rank, or nothing, at the cost of one number, if none has failed."""
+        failed = torch.full((), int(own is not None), device=self._device)
+        dist.all_reduce(failed)
+        return self._all_gather(own) if failed else []
+
+    def _roll_call(self) -> None:
+        if not self._depth:
+            return
+        for rank, error in enumerate(self._errors(None)):
+            if error is not None:
+                self._announced = PeerError(f"rank {rank} raised {error}")
+                raise self._announced

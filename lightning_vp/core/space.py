@@ -1,0 +1,183 @@
+"""The space of the trained parameters. A vector in it is one flat tensor: this process's shard, if they are sharded."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_vp.core.ranks import Ranks
+
+_FLOAT64_CHUNK = 1 << 18
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Say whether `tensor` is a DTensor, without paying for that class's import."""
+    return hasattr(tensor, "placements")
+
+
+def storage_of(tensor: Any) -> Tensor:
+    """Return this process's values of `tensor`. Writes to the result bypass autograd and its version counters."""
+    return tensor.detach().to_local().data if is_sharded(tensor) else tensor.data
+
+
+def dense(gradient: Tensor) -> Tensor:
+    """Return this process's values of a gradient, which may be sparse and uncoalesced."""
+    return gradient.to_dense() if gradient.is_sparse else storage_of(gradient)
+
+
+class ParameterSpace:
+    """Names, shapes and optimizer groups of the parameters, with every reduction and random draw over them.
+
+    Attributes:
+        size: the length of a vector on this process.
+        dimension: d, the number of parameters over all shards.
+    """
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], groups: Sequence[int] | None = None, ranks: Ranks | None = None
+    ) -> None:
+        self.names = list(parameters)
+        self.parameters = list(parameters.values())
+        self.groups = list(groups or [0] * len(self.names))
+        self.sharded = any(map(is_sharded, self.parameters))
+        self._shards = ranks if ranks and self.sharded else Ranks()
+        self.device = self.parameters[0].device
+        self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in self.parameters) else torch.float32
+        self._shapes = [storage_of(p).shape for p in self.parameters]
+        self._sizes = [shape.numel() for shape in self._shapes]
+        self.size = sum(self._sizes)
+        self.dimension = sum(p.numel() for p in self.parameters)
+
+    def scalar(self, value: float) -> Tensor:
+        """Return a float64 number on the device."""
+        return torch.full((), value, dtype=torch.float64, device=self.device)
+
+    def zeros(self, *leading: int) -> Tensor:
+        """Return a zero vector, or a stack of them."""
+        return torch.zeros(*leading, self.size, dtype=self.dtype, device=self.device)
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Say whether `tensor` is a vector of this space or a stack of them."""
+        return tensor.ndim > 0 and tensor.shape[-1] == self.size
+
+    def flatten(self, tensors: Sequence[Tensor | None], dtype: torch.dtype | None = None) -> Tensor:
+        """Copy one tensor per parameter into a new vector. None stands for zeros."""
+        vector = torch.empty(self.size, dtype=dtype or self.dtype, device=self.device)
+        for part, tensor in zip(self.split(vector), tensors, strict=True):
+            if tensor is None:
+                part.zero_()
+            else:
+                part.copy_(dense(tensor))
+        return vector
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        """Return views of `vector` in the shapes of the parameters."""
+        return [part.view(shape) for part, shape in zip(vector.split(self._sizes), self._shapes, strict=True)]
+
+    def weights(self) -> Tensor:
+        """Return a copy of the current weights."""
+        return self.flatten(self.parameters)
+
+    def spread(self, values: Sequence[Any]) -> Tensor:
+        """Return the vector made of one value per parameter: a number, or a tensor of its unsharded shape."""
+        vector = self.zeros()
+        for index, (part, value) in enumerate(zip(self.split(vector), values, strict=True)):
+            value = torch.as_tensor(value, dtype=self.dtype)
+            part.copy_(self._own(index, value.reshape(-1)).view_as(part) if value.ndim else value)
+        return vector
+
+    def sum(self, vector: Tensor) -> Tensor:
+        """Return the float64 sum over all d coordinates. A 0-d tensor stands for a constant vector."""
+        if vector.ndim == 0:
+            return vector.double() * self.dimension
+        return self._shards.sum(vector.sum(dtype=torch.float64))
+
+    def max(self, vector: Tensor) -> Tensor:
+        """Return the largest coordinate."""
+        return vector.double() if vector.ndim == 0 else self._shards.max(vector.max().double())
+
+    def sums(self, vector: Tensor) -> Tensor:
+        """Return one float64 sum per parameter."""
+        parts = vector.expand(self.size).split(self._sizes)
+        return self._shards.sum(torch.stack([part.sum() for part in parts]).double())
+
+    def dot(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return x·y in float64."""
+        return self.sum(x * y)
+
+    def norm(self, vector: Tensor) -> Tensor:
+        """Return ‖x‖ in float64."""
+        return self.dot(vector, vector).sqrt()
+
+    def norm_of(self, gradients: Sequence[Tensor]) -> Tensor:
+        """Return the norm of per-parameter tensors without flattening them."""
+        parts = [g if type(g) is Tensor and not g.is_sparse else dense(g) for g in gradients]
+        square = torch.stack(torch._foreach_norm(parts, 2, dtype=self.dtype)).square().sum()
+        return self._shards.sum(square).double().sqrt()
+
+    def chunks(self) -> list[slice]:
+        """Return slices that cover a vector, each short enough to widen to float64 at no real cost in memory."""
+        return [slice(start, start + _FLOAT64_CHUNK) for start in range(0, self.size, _FLOAT64_CHUNK)]
+
+    def products(self, rows: Tensor, columns: Tensor, divisor: Tensor) -> Tensor:
+        """Return rows · diag(1/divisor) · columnsᵀ in float64, for two stacks of vectors."""
+        result = rows.new_zeros(len(rows), len(columns), dtype=torch.float64)
+        divisor = divisor.expand(self.size)
+        for chunk in self.chunks():
+            result.addmm_(rows[:, chunk].double(), (columns[:, chunk].double() / divisor[chunk]).T)
+        return self._shards.sum(result)
+
+    def normal(self, seed: int) -> Tensor:
+        """Return a standard normal vector. Its values do not depend on how the parameters are sharded."""
+        generator = torch.Generator(self.device).manual_seed(seed)
+        vector = torch.empty(self.size, dtype=self.dtype, device=self.device)
+        for index, part in enumerate(vector.split(self._sizes)):
+            if self.sharded:
+                whole = part.new_empty(self.parameters[index].numel())
+                part.copy_(self._own(index, whole.normal_(generator=generator)))
+            else:
+                part.normal_(generator=generator)
+        return vector
+
+    def signs(self, seed: int) -> Tensor:
+        """Return a vector of independent ±1."""
+        vector = self.normal(seed)
+        return torch.copysign(vector.new_ones(()), vector, out=vector)
+
+    def export(self, tensor: Tensor) -> Tensor:
+        """Return a CPU copy of a state tensor with its shards joined, so that any number of processes can load it."""
+        tensor = tensor.detach().to("cpu", copy=True)
+        if not (self.sharded and self.holds(tensor)):
+            return tensor
+        parts = tensor.split(self._sizes, dim=-1)
+        return torch.cat([shard for part in parts for shard in self._shards.gather(part.clone())], dim=-1)
+
+    def adopt(self, tensor: Tensor, dimension: int) -> Tensor:
+        """Invert `export` from a space of `dimension` coordinates. Coordinates added since then start at zero."""
+        if tensor.ndim and tensor.shape[-1] == dimension:
+            tensor = torch.nn.functional.pad(tensor, (0, self.dimension - dimension))
+            parts = tensor.split([p.numel() for p in self.parameters], dim=-1)
+            tensor = torch.cat([self._own(index, part) for index, part in enumerate(parts)], dim=-1)
+        return tensor.to(self.device, copy=True)
+
+    def _own(self, index: int, whole: Tensor) -> Tensor:
+        """Cut this process's rows out of a flattened parameter, as FSDP2 deals them."""
+        if not self.sharded:
+            return whole
+        shape = self.parameters[index].shape
+        start = self._shards.rank * math.ceil(shape[0] / self._shards.size) * shape[1:].numel()
+        return whole[..., start : start + self._sizes[index]]
+
+
+def default_sigma(space: ParameterSpace, updates: int) -> float:
+    """Return σ = 0.05·r/√T, where r is the median RMS of the non-zero weight matrices, or 1 if there are none."""
+    squares = space.sums(space.weights().square()).tolist()
+    scales = [
+        math.sqrt(square / p.numel())
+        for square, p in zip(squares, space.parameters, strict=True)
+        if p.ndim >= 2 and 0 < square < math.inf
+    ]
+    median = torch.tensor(scales or [1.0], dtype=torch.float64).quantile(0.5).item()
+    return 0.05 * median / math.sqrt(updates)
