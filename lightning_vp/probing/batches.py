@@ -1,0 +1,178 @@
+"""Batches of any nesting: copying them, counting their samples, cutting them up and dealing them over processes."""
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_vp.core.ranks import Ranks
+
+_ARRAYS = (Tensor, np.ndarray)
+
+
+def _map(batch: Any, function: Callable[[Any], Any], size: int | None = None, top: bool = True) -> Any:
+    """Rebuild `batch` with `function` applied to its arrays, and to inner lists that hold one entry per sample."""
+    if isinstance(batch, _ARRAYS):
+        return function(batch)
+    if isinstance(batch, list | tuple):
+        if not top and len(batch) == size and not all(isinstance(x, _ARRAYS) and x.shape[:1] == (size,) for x in batch):
+            return function(batch)
+        items = [_map(item, function, size, False) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if isinstance(batch, MutableMapping):
+        fields = rebuilt = copy.copy(batch)
+    elif hasattr(batch, "__dict__") and (dataclasses.is_dataclass(batch) or hasattr(batch, "to")):
+        fields = vars(rebuilt := copy.copy(batch))
+    else:
+        return batch
+    for key in list(fields):
+        fields[key] = _map(fields[key], function, size, False)
+    return rebuilt
+
+
+def _leaves(batch: Any, size: int | None = None) -> list[Any]:
+    leaves: list[Any] = []
+    _map(batch, lambda leaf: leaves.append(leaf) or leaf, size)  # type: ignore[func-returns-value]
+    return leaves
+
+
+def clone(batch: Any) -> Any:
+    """Return a copy that the user's step may change in place."""
+    return _map(batch, lambda x: x.detach().clone().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x.copy())
+
+
+def widen(batch: Any, dtype: torch.dtype) -> Any:
+    """Return `batch` with at least `dtype`'s precision in its floating-point tensors."""
+
+    def cast(x: Any) -> Any:
+        return x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() and x.itemsize < dtype.itemsize else x
+
+    return _map(batch, cast)
+
+
+def _sample_axis(leaf: Any, size: int) -> int | None:
+    """Return the axis that runs over samples: the first, or the second in a time-major array."""
+    return next((axis for axis, length in enumerate(leaf.shape[:2]) if length == size), None)
+
+
+def take(batch: Any, size: int, indices: Sequence[int]) -> Any:
+    """Return a copy of the samples at `indices`, from a batch of `size`."""
+
+    def select(leaf: Any) -> Any:
+        if not isinstance(leaf, _ARRAYS):
+            return type(leaf)(clone(leaf[index]) for index in indices)
+        axis = _sample_axis(leaf, size)
+        return leaf if axis is None else leaf[(slice(None),) * axis + (list(indices),)]
+
+    return _map(batch, select, size)
+
+
+def concatenate(batches: Sequence[tuple[Any, int]]) -> Any:
+    """Join (batch, size) pairs into one batch. Raises ValueError if their shapes do not allow it."""
+    first, size = batches[0]
+    columns = iter(zip(*(_leaves(batch, n) for batch, n in batches), strict=True))
+
+    def join(leaf: Any) -> Any:
+        column = next(columns)
+        if not isinstance(leaf, _ARRAYS):
+            return type(leaf)(itertools.chain(*column))
+        if any(x.shape != (n, *leaf.shape[1:]) for x, (_, n) in zip(column, batches, strict=True)):
+            raise ValueError("the batches differ in shape")
+        return torch.cat(column) if torch.is_tensor(leaf) else np.concatenate(column)
+
+    return _map(first, join, size)
+
+
+def fingerprint(batch: Any) -> list[float]:
+    """Return numbers that are equal for equal batches and almost never otherwise."""
+    return [float(leaf.sum()) for leaf in _leaves(batch) if torch.is_tensor(leaf) and not leaf.is_complex()]
+
+
+class SampleCounter:
+    """Counts the samples of batches that look like `example`, which holds `size` samples if that is known."""
+
+    def __init__(self, example: Any, size: int | None) -> None:
+        leaves = _leaves(example)
+        self._size = size or 1
+        axes = [(index, axis) for axis in (0, 1) for index, leaf in enumerate(leaves) if leaf.ndim > axis]
+        matching = [(index, axis) for index, axis in axes if leaves[index].shape[axis] == size]
+        self._anchor = next(iter(matching if size else axes), None)
+        self._arrays = len(leaves)
+
+    def __call__(self, batch: Any) -> int:
+        leaves = _leaves(batch)
+        if self._anchor is None or len(leaves) != self._arrays:
+            return self._size
+        index, axis = self._anchor
+        return leaves[index].shape[axis]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """This process's part of one probe batch.
+
+    Attributes:
+        size: the samples in `data` that count. It is 0 for a filler, which keeps the processes in lockstep.
+        sizes: every process's `size`, by rank.
+        key: what seeds the random streams of a pass over it.
+        placed: whether the transfer hooks have run.
+        rows: the samples in `data`, counted or not.
+    """
+
+    data: Any
+    size: int
+    sizes: tuple[int, ...]
+    key: tuple[object, ...]
+    placed: bool
+    rows: int
+
+    @property
+    def total(self) -> int:
+        """The samples over all processes."""
+        return sum(self.sizes)
+
+    def taking(self, indices: Sequence[int]) -> "Piece":
+        """Return a placed piece's samples at `indices`, for this process alone."""
+        size = len(indices)
+        return dataclasses.replace(self, data=take(self.data, self.rows, indices), size=size, sizes=(size,), rows=size)
+
+
+def deal(
+    local: Sequence[tuple[Any, int]], filler: tuple[Any, int], ranks: Ranks, key: tuple[object, ...], placed: bool
+) -> list[Piece]:
+    """Line up each process's (batch, size) pairs, so that all make the same number of passes."""
+    pieces = []
+    for index, sizes in enumerate(itertools.zip_longest(*ranks.gather([size for _, size in local]), fillvalue=0)):
+        data, rows = local[index] if index < len(local) else filler
+        pieces.append(Piece(data, sizes[ranks.rank], sizes, (*key, index), placed, rows))
+    return pieces
+
+
+def count_of(pieces: Iterable[Piece]) -> int:
+    """Return the samples in `pieces` over all processes."""
+    return sum(piece.total for piece in pieces)
+
+
+def partition(pieces: Sequence[Piece], parts: int, ranks: Ranks) -> list[list[Piece]]:
+    """Cut an update's micro-batches into `parts` consecutive sub-batches of nearly equal size."""
+    own = [piece for piece in pieces if piece.size]
+    edges = list(itertools.accumulate((piece.size for piece in own), initial=0))
+    cuts = [edges[-1] * part // parts for part in range(parts + 1)]
+    if edges[-1] >= 4 * parts:  # a lone sample cut off a micro-batch would fail in BatchNorm
+        cuts = [
+            next((edge for edge in edges if abs(edge - cut) == 1), cut) if cut not in edges else cut for cut in cuts
+        ]
+    subbatches = []
+    for part, (start, stop) in enumerate(itertools.pairwise(cuts)):
+        spans = [
+            (p, range(max(start - edge, 0), min(stop - edge, p.size))) for p, edge in zip(own, edges, strict=False)
+        ]
+        local = [(take(piece.data, piece.size, span), len(span)) for piece, span in spans if span]
+        subbatches.append(deal(local, (pieces[0].data, pieces[0].rows), ranks, ("sub-batch", part), placed=True))
+    return subbatches

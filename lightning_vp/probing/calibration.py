@@ -1,0 +1,124 @@
+"""Finds out by trial how a module's loss can be probed, and checks that its split by sample is the true one."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_vp.probing.batches import Piece
+from lightning_vp.probing.passes import Passes
+from lightning_vp.probing.terms import NotSeparable
+
+_TOLERANCE = 1e-3
+_LOOPED_SAMPLES = 16
+
+
+def _close(a: Tensor, b: Tensor, scale: Tensor, tolerance: float = _TOLERANCE) -> bool:
+    return a.shape == b.shape and bool(((a - b).abs() <= tolerance * scale).all())
+
+
+def _obstacle(passes: Passes, trial: Callable[[], object]) -> str | None:
+    """Run a trial on all processes. Return why it failed on any of them, or None."""
+    try:
+        with passes.ranks.together():
+            trial()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return str(error) if isinstance(error, NotSeparable) else f"{type(error).__name__}: {error}"
+    return None
+
+
+def calibrate(passes: Passes, piece: Piece) -> None:
+    """Fill in `passes.recipe` from a few passes over a training batch. Raises if the loss cannot be run at all."""
+    recipe, ranks = passes.recipe, passes.ranks
+    recipe.summed = False
+    loss = passes.loss(piece).detach()
+    finite = all(ranks.gather(bool(loss.isfinite())))
+
+    def without_graph() -> None:
+        with torch.no_grad():
+            value = passes.loss(piece)
+        if finite and not _close(value, loss, loss.abs()):
+            raise NotSeparable
+
+    recipe.needs_grad = _obstacle(passes, without_graph) is not None
+    smallest = min(piece.sizes)
+    half = piece.taking(range(max(min(smallest // 2, _LOOPED_SAMPLES), 1))) if recipe.sliceable else piece
+    if recipe.sliceable:
+        recipe.sliceable = _obstacle(passes, partial(passes.loss, half)) is None
+    recipe.settled = finite
+    if recipe.loss_fn is not None:
+        recipe.method, recipe.settled = "given", True
+    elif recipe.batch_size == 1:
+        recipe.method = "loop"
+    elif not finite or smallest < 2:
+        recipe.method, recipe.obstacle, recipe.settled = None, "", False
+    else:
+        _choose_method(passes, piece, half, loss)
+
+
+def _choose_method(passes: Passes, piece: Piece, half: Piece, loss: Tensor) -> None:
+    recipe = passes.recipe
+    reseeded = passes.loss(dataclasses.replace(piece, key=("another seed",))).detach()
+    random = any(passes.ranks.gather(not _close(reseeded, loss, loss.abs(), 1e-6)))
+    obstacles = []
+    for method in ("batch-major", "time-major"):
+        obstacles.append(_obstacle(passes, partial(_check_terms, passes, piece, half, method == "time-major", random)))
+        if obstacles[-1] is None:
+            recipe.method = method
+            return
+    looped = recipe.sliceable and not random and _obstacle(passes, partial(_check_loop, passes, piece, half)) is None
+    recipe.method, recipe.obstacle = "loop" if looped else None, str(obstacles[0])
+
+
+def _check_terms(passes: Passes, piece: Piece, half: Piece, time_major: bool, random: bool) -> None:
+    """Raise unless the recorded terms give each sample its own loss.
+
+    Every pass is made before any verdict, so that the processes stay in lockstep.
+    """
+    recipe, size = passes.recipe, piece.size
+    kept = list(range(size // 2, size))
+    order = [*range(1, size), 0]
+
+    def split(part: Piece) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        result = passes.split(part, time_major)
+        leftover, scale = result.loss - result.shares.sum(), result.shares.abs().sum() + result.loss.abs()
+        return result.rows.detach(), result.coefficients, leftover.detach(), scale.detach()
+
+    rows, coefficients, leftover, scale = split(piece)
+    replaced, _, other_leftover, _ = split(piece.taking([size - 1] * (size // 2) + kept))
+    rolled = rows[:, order] if random else split(piece.taking(order))[0]
+    summed = False
+    if recipe.sliceable:
+        few, twice = (split(part)[1].abs().sum() for part in (half, half.taking([*range(half.size)] * 2)))
+        summed = bool(twice > 0.99 * few)
+
+    row_scale = rows.abs().amax(1, keepdim=True)
+    if not _close(rolled, rows[:, order], row_scale):
+        raise NotSeparable("its values do not follow the samples when the batch is reordered")
+    before, after = rows[:, kept], replaced[:, kept]
+    # A normaliser over the batch may rescale the samples that were kept, but only all alike.
+    ratio = ((before * after).sum(1) / before.square().sum(1)).nan_to_num(1.0)[:, None]
+    if not _close(after, before * ratio, row_scale * ratio.abs()):
+        raise NotSeparable("one sample's loss depends on the other samples in the batch")
+    if not _close(leftover, other_leftover, scale, 1e-5):
+        raise NotSeparable("it is not a weighted sum of terms that each belong to one sample")
+    informative = bool((rows.amax(1) - rows.amin(1) > 10 * _TOLERANCE * row_scale[:, 0])[coefficients != 0].any())
+    verdicts = passes.ranks.gather((summed, informative))
+    recipe.summed, recipe.settled = verdicts[0][0], all(informative for _, informative in verdicts)
+
+
+def _check_loop(passes: Passes, piece: Piece, half: Piece) -> None:
+    """Raise unless the samples, run one at a time, give the batch's loss as their mean or their sum."""
+    group = piece.taking(range(2 * half.size))
+    loss = passes.loss(group).detach()
+    singles = torch.stack([passes.loss(group.taking([index])).detach() for index in range(group.size)])
+    scale = singles.abs().mean()
+    summed = not _close(singles.mean(), loss, scale, 1e-5)
+    if summed and not _close(singles.sum(), loss, scale * group.size, 1e-5):
+        raise NotSeparable
+    verdicts = passes.ranks.gather((summed, bool(singles.std() > 10 * _TOLERANCE * scale)))
+    passes.recipe.summed, passes.recipe.settled = verdicts[0][0], all(informative for _, informative in verdicts)

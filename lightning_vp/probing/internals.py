@@ -1,0 +1,112 @@
+"""Every private name of Lightning and torch that the library relies on. tests/test_internals.py pins each one."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+
+
+def logger_step(trainer: Trainer) -> int:
+    """Return the step at which Lightning logs the current batch."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def validation_loaders(trainer: Trainer) -> Any:
+    """Return the validation loaders, also where Lightning has not set them up. This may run the user's hook."""
+    source = trainer.fit_loop.epoch_loop.val_loop._data_source
+    return source.dataloader() if source.is_defined() else None
+
+
+def monitored_metrics(trainer: Trainer) -> dict[str, Tensor]:
+    """Return the dict behind `callback_metrics`, without making Lightning compute the user's metrics early."""
+    return trainer._logger_connector._callback_metrics
+
+
+def steps_between_checkpoints(callback: object) -> int:
+    """Return a `ModelCheckpoint`'s `every_n_train_steps`, 1 if it saves by the clock, or else 0."""
+    return 1 if getattr(callback, "_train_time_interval", None) else getattr(callback, "_every_n_train_steps", 0)
+
+
+def transfer(trainer: Trainer, batch: Any) -> Any:
+    """Run the transfer hooks, which move a batch to the device."""
+    return trainer.strategy.batch_to_device(trainer.lightning_module._on_before_batch_transfer(batch))
+
+
+def claim_dtype(module: nn.Module, dtype: torch.dtype) -> None:
+    """Make a LightningModule's `dtype` property return `dtype`."""
+    if "_dtype" in vars(module):
+        vars(module)["_dtype"] = dtype
+
+
+def attach_copy(module: LightningModule, trainer: Trainer) -> None:
+    """Let a copy of the user's module read the Trainer, and drop compiled methods, which are bound to the original."""
+    module._trainer = trainer
+    if module._compiler_ctx is not None:
+        del module.forward, module.training_step
+
+
+def unscales_in_step(optimizer: Optimizer) -> bool:
+    """Say whether gradients are still multiplied by the loss scale when the optimizer is about to step."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def tensor_hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    """Return the dicts that hold a tensor's gradient hooks."""
+    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks is not None]
+
+
+def version_of(tensor: Tensor) -> float:
+    """Return the count of in-place writes to `tensor`, or NaN if it keeps none."""
+    return math.nan if tensor.is_inference() else tensor._version
+
+
+def buffer_slots(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
+    """Yield each buffer with the dict and the key that hold it."""
+    for submodule in module.modules():
+        for name, buffer in submodule._buffers.items():
+            if buffer is not None:
+                yield submodule._buffers, name, buffer
+
+
+def live_iterator(loader: DataLoader) -> Any:
+    """Return the iterator that a loader with persistent workers keeps, if any."""
+    return loader._iterator
+
+
+def unsharded_sampler(sampler: Any) -> Any:
+    """Return the indices that a `DistributedSampler` deals out, without its padding. Other samplers pass through."""
+    if not isinstance(sampler, DistributedSampler):
+        return sampler
+    return getattr(sampler.dataset, "_sampler", None) or range(len(sampler.dataset))  # type: ignore[arg-type]
+
+
+def _running_iterator(trainer: Trainer) -> Any:
+    combined: Any = trainer.fit_loop._combined_loader
+    return combined._iterator.iterators[0]
+
+
+def batches_fetched(trainer: Trainer) -> int:
+    """Return how many batches the running training iterator has handed to the loop."""
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    return _running_iterator(trainer)._num_yielded - len(fetcher.batches)
+
+
+def running_sample_order(trainer: Trainer) -> Any:
+    """Return this epoch's data set indices in order, read from the running sampler without advancing it, or None."""
+    loader: Any = trainer.train_dataloader
+    if type(loader) is not DataLoader or type(loader.batch_sampler) is not BatchSampler or not loader.in_order:
+        return None
+    frame = _running_iterator(trainer)._sampler_iter.gi_frame
+    indices = frame and frame.f_locals.get("sampler_iter")
+    indices = getattr(indices, "gi_yieldfrom", indices)
+    if type(indices).__name__ not in ("list_iterator", "range_iterator"):
+        return None
+    order = indices.__reduce__()[1][0]
+    if isinstance(order, range):
+        return range(order.stop)
+    return order if len(order) == len(loader.batch_sampler.sampler) else None  # type: ignore[arg-type]

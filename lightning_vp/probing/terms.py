@@ -1,0 +1,128 @@
+"""Recovers per-sample losses from a step that returns only their reduction."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+_MEANS = {torch.mean, Tensor.mean}
+_REDUCTIONS = _MEANS | {torch.sum, Tensor.sum}
+#: These divide by the total class weight of the targets that are not ignored.
+_WEIGHTED = {F.cross_entropy, F.nll_loss}
+
+
+def graph_nodes(output: Tensor, stop_at: Collection[Any] = ()) -> Iterator[Any]:
+    """Yield the autograd nodes that `output` depends on, going no further back than those in `stop_at`."""
+    pending, seen = [output.grad_fn], {None, output.grad_fn}
+    while pending and pending[-1] is not None:
+        node: Any = pending.pop()
+        yield node
+        if node not in stop_at:
+            earlier = {source for source, _ in node.next_functions} - seen
+            seen |= earlier
+            pending += earlier
+
+
+@dataclass(frozen=True)
+class Split:
+    """A batch's loss as Σ_k coefficients_k·Σ_i rows_ki, plus whatever is left over."""
+
+    loss: Tensor
+    rows: Tensor
+    coefficients: Tensor
+
+    @property
+    def shares(self) -> Tensor:
+        """What each sample adds to the loss."""
+        return self.coefficients @ self.rows
+
+
+@dataclass(frozen=True)
+class _Term:
+    """A reduction to one number that the step made. `elements` gives what was reduced and the factor on its sum."""
+
+    value: Tensor
+    elements: Callable[[], tuple[Tensor, Tensor | float]]
+
+
+def _reduced(elements: Tensor, mean: bool) -> tuple[Tensor, float]:
+    return elements, 1 / elements.numel() if mean else 1.0
+
+
+def _unreduced(func: Any, args: Any, kwargs: dict[str, Any], value: Tensor) -> tuple[Tensor, Tensor | float]:
+    elements = func(*args, **{**kwargs, "reduction": "none"})
+    if kwargs["reduction"] == "batchmean":
+        return elements, 1 / len(elements)
+    if kwargs["reduction"] == "mean" and func in _WEIGHTED:
+        total = elements.detach().sum(dtype=torch.float64)
+        return elements, torch.where((total != 0) & total.isfinite(), value.detach() / total, 1 / elements.numel())
+    if kwargs["reduction"] == "mean" and func is F.ctc_loss:
+        elements = elements / torch.as_tensor(args[3], device=elements.device).clamp(min=1)
+    return _reduced(elements, kwargs["reduction"] == "mean")
+
+
+def _by_sample(elements: Tensor, size: int, time_major: bool) -> Tensor | None:
+    if time_major and elements.ndim > 1 and elements.shape[1] == size:
+        elements = elements.transpose(0, 1)
+    elif not elements.ndim or len(elements) % size:
+        return None
+    elif time_major:
+        elements = elements.unflatten(0, (-1, size)).transpose(0, 1)
+    return elements.reshape(size, -1).sum(1, dtype=torch.float64)
+
+
+class TermRecorder(TorchFunctionMode):
+    """Notes each loss function and each `mean` or `sum` to one number that runs inside it. Values are unchanged."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._terms: dict[Any, _Term] = {}
+        # Tensors made from weights alone, such as those of an L2 penalty, have no sample axis whatever their shape.
+        self._from_weights: dict[int, Tensor] = {}
+
+    def _is_weight(self, value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return bool(value) and all(map(self._is_weight, value))
+        return isinstance(value, nn.Parameter) or id(value) in self._from_weights
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not isinstance(result, Tensor) or not args or result.grad_fn is None:
+            return result
+        if self._is_weight(args[0]) and all(self._is_weight(x) for x in args[1:] if isinstance(x, Tensor)):
+            self._from_weights[id(result)] = result
+            return result
+        if result.numel() != 1:
+            return result
+        if func in _REDUCTIONS and args[0].ndim:
+            elements: Any = partial(_reduced, args[0], func in _MEANS)
+        elif kwargs.get("reduction", "none") != "none":
+            elements = partial(_unreduced, func, args, kwargs, result)
+        else:
+            return result
+        self._terms[result.grad_fn] = _Term(result, elements)
+        return result.clone()  # so that `loss *= c` and `loss += penalty` leave the term as it was
+
+    def split(self, loss: Tensor, size: int, time_major: bool) -> Split:
+        """Express `loss` by the recorded terms that it was computed from. Terms that were only logged drop out."""
+        used = set(graph_nodes(loss, stop_at=self._terms))
+        terms, rows, factors = [], [], []
+        for term in (term for node, term in self._terms.items() if node in used):
+            elements, factor = term.elements()
+            if (row := _by_sample(elements, size, time_major)) is not None:
+                terms.append(term.value), rows.append(row), factors.append(factor)  # type: ignore[func-returns-value]
+        if not terms:
+            raise NotSeparable("it holds no mean or sum over the samples")
+        slopes = torch.autograd.grad(loss, terms, retain_graph=True)
+        coefficients = [slope.double().reshape(()) * factor for slope, factor in zip(slopes, factors, strict=True)]
+        return Split(loss.double(), torch.stack(rows), torch.stack(coefficients))
+
+
+class NotSeparable(Exception):
+    """The loss cannot be written as a mean of per-sample losses."""
