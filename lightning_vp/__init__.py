@@ -1,0 +1,86 @@
+"""PyTorch Lightning callbacks that show, while a model trains, why it does or does not generalize.
+
+In the docstrings, [VN] is "Information-Theoretic Generalization Bounds for Stochastic Gradient Descent with Predictable
+Virtual Noise", [LD] is "A Large Deviation Theory Analysis on the Implicit Bias of SGD", and numbers in brackets are
+their equations.
+"""
+
+from typing import Any
+
+from lightning_vp.callbacks.base import Diagnostic
+from lightning_vp.callbacks.batch_abnormality import BatchAbnormality
+from lightning_vp.callbacks.gradient_decomposition import GradientDecomposition
+from lightning_vp.callbacks.gradient_proxies import GradientProxies
+from lightning_vp.callbacks.meter import SetupError
+from lightning_vp.callbacks.output_sensitivity import OutputSensitivity
+from lightning_vp.callbacks.predictable_covariance import PredictableCovariance
+from lightning_vp.callbacks.skip_sgd import SkipSGD
+from lightning_vp.callbacks.watch import AbnormalBatch, SuspectSample
+from lightning_vp.core.concentration import LossConcentration
+from lightning_vp.core.covariance import Covariance, DenseCovariance, DiagonalCovariance, LowRankCovariance
+from lightning_vp.core.rate_function import RateFunction
+from lightning_vp.core.schedules.adaptive import AdamLike, AdaptiveDiagonal, AdaptiveScalar
+from lightning_vp.core.schedules.admissible import Ghost, PrefixObservable
+from lightning_vp.core.schedules.base import Certificate, Schedule, Setting, Update
+from lightning_vp.core.schedules.curvature_aware import CurvatureAware
+from lightning_vp.core.schedules.fixed import FixedGeometry, Isotropic
+from lightning_vp.core.schedules.low_rank import LowRank
+from lightning_vp.reporting.reading import Curve, Run, read_run
+from lightning_vp.reporting.run_card import DiagnosticFailure, DiagnosticWarning
+
+__all__ = [
+    "AbnormalBatch",
+    "AdamLike",
+    "AdaptiveDiagonal",
+    "AdaptiveScalar",
+    "BatchAbnormality",
+    "Certificate",
+    "Covariance",
+    "CurvatureAware",
+    "Curve",
+    "DenseCovariance",
+    "Diagnostic",
+    "DiagnosticFailure",
+    "DiagnosticWarning",
+    "DiagonalCovariance",
+    "FixedGeometry",
+    "Ghost",
+    "GradientDecomposition",
+    "GradientProxies",
+    "Isotropic",
+    "LossConcentration",
+    "LowRank",
+    "LowRankCovariance",
+    "OutputSensitivity",
+    "PredictableCovariance",
+    "PrefixObservable",
+    "RateFunction",
+    "Run",
+    "Schedule",
+    "Setting",
+    "SetupError",
+    "SkipSGD",
+    "SuspectSample",
+    "Update",
+    "diagnostics",
+    "read_run",
+]
+
+
+def diagnostics(schedules: dict[str, Schedule] | None = None, **shared: Any) -> list[Any]:
+    """Return the four callbacks that are meant to stay on. None of them changes training.
+
+    Args:
+        schedules: passed to `PredictableCovariance`.
+        shared: arguments of `Diagnostic`, passed to all four.
+
+    Example:
+        >>> [type(callback).__name__ for callback in diagnostics(every_n_steps=100)]
+        ['PredictableCovariance', 'GradientProxies', 'OutputSensitivity', 'BatchAbnormality']
+    """
+    return [
+        PredictableCovariance(schedules, **shared),
+        GradientProxies(**shared),
+        OutputSensitivity(**shared),
+        BatchAbnormality(**shared),
+    ]

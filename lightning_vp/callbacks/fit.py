@@ -1,0 +1,207 @@
+"""The one object per fit. It turns Lightning's hooks into updates on each optimizer's trajectory."""
+
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_vp.callbacks import checkpoint, gradients, refusals
+from lightning_vp.callbacks.base import Diagnostic
+from lightning_vp.callbacks.capture import Capture
+from lightning_vp.callbacks.data import FitData
+from lightning_vp.callbacks.dropping import UpdateDropper
+from lightning_vp.callbacks.monitors import Monitors
+from lightning_vp.callbacks.predictable_covariance import PredictableCovariance
+from lightning_vp.callbacks.trajectory import Trajectory
+from lightning_vp.core.ranks import Ranks
+from lightning_vp.probing import internals
+from lightning_vp.reporting.report import Report
+from lightning_vp.reporting.writer import Figure
+
+Hook = TypeVar("Hook", bound=Callable[..., Any])
+
+
+def _timed(hook: Hook) -> Hook:
+    """Count a hook's wall time towards `vp_overhead/fraction`. Nothing else reads the clock."""
+
+    @functools.wraps(hook)
+    def timed(self: "Fit", *args: Any) -> Any:
+        self._entered = time.perf_counter()
+        try:
+            return hook(self, *args)
+        finally:
+            self._spent += time.perf_counter() - self._entered
+
+    return cast(Hook, timed)
+
+
+class Fit:
+    """Owns the order of the phases, so that the order of the callbacks cannot matter and no pass is paid for twice.
+
+    Attributes:
+        step: the step of the update that is being prepared, or of the weights between updates.
+    """
+
+    def __init__(self, trainer: Trainer, callbacks: Sequence[Diagnostic]) -> None:
+        refusals.check_callbacks(trainer, callbacks)
+        self.trainer = trainer
+        self.covariance = next((c for c in callbacks if isinstance(c, PredictableCovariance)), None)
+        user = next((c for c in callbacks if hasattr(c, "independent_draws")), None)
+        if self.covariance is None and user is not None:
+            self.covariance = PredictableCovariance(
+                every_n_steps=user.every_n_steps, budget=user.budget, seed=user.seed
+            )
+            callbacks = [*callbacks, self.covariance]
+        self.callbacks = sorted(callbacks, key=lambda callback: callback.turn)
+        self.ranks = Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+        self.report = Report(trainer)
+        self.card = self.report.card
+        self.capture = Capture(trainer, any(getattr(callback, "watch", False) for callback in callbacks))
+        self.data: FitData | None = None
+        self.started = False
+        self.step = 0
+        self._dropper = UpdateDropper(trainer)
+        self._trajectories: dict[int, Trajectory] = {}
+        self._saved: dict[int, dict[str, Any]] = {}
+        self._between_updates, self._keeping, self._updated = True, True, False
+        self._checked_at = -1
+        self._began = self._entered = self._spent = 0.0
+
+    def _current_step(self) -> int:
+        automatic = self.trainer.lightning_module.automatic_optimization
+        return self.trainer.global_step if automatic else internals.logger_step(self.trainer)
+
+    @_timed
+    def start(self, state: dict[str, Any] | None) -> None:
+        """Begin, from `state` if it was saved where this fit starts."""
+        self._began, self.step = self._entered, self._current_step()
+        refusals.check_optimizers(self.trainer, self.callbacks)
+        self.monitors = Monitors(self.trainer, {callback.kind for callback in self.callbacks})
+        if state and self.trainer.global_step == state["global_step"] > 0:
+            self._saved = dict(state["trajectories"])
+        self.started = True
+
+    @_timed
+    def before_batch(self, batch: Any, batch_index: int) -> None:
+        """Keep the batch if its update will be looked at."""
+        if self._between_updates:
+            self._between_updates, self.step = False, self._current_step()
+            trajectories = self._trajectories.values()
+            for trajectory in trajectories:
+                trajectory.plan.reach(self.step)
+            self._keeping = (
+                len(trajectories) < len(self.trainer.optimizers)
+                or bool(self.monitors.at_update)
+                or not self.trainer.lightning_module.automatic_optimization
+                or any(self._has_changed(t) or t.needs_batches(self.step) for t in trajectories)
+            )
+        if self.data is None:
+            self.data = FitData(self.trainer, self.ranks, self.callbacks[0].seed, batch)
+        if self._keeping:
+            self.capture.keep(batch, batch_index)
+
+    @staticmethod
+    def _has_changed(trajectory: Trajectory) -> bool:
+        return gradients.trained_count(trajectory.optimizer) != trajectory.trained_count
+
+    def before_backward(self, loss: Tensor) -> None:
+        """Keep the loss that training computed."""
+        if self._keeping:
+            self.capture.losses.append(loss.detach())
+
+    @_timed
+    def before_update(self, optimizer: Optimizer) -> None:
+        """Decide on the skip, measure, and advance the schedules."""
+        self._updated = True
+        index = next((i for i, known in enumerate(self.trainer.optimizers) if known is optimizer), None)
+        if index is None:
+            return
+        trajectory = self._trajectories.get(index)
+        if self.capture.batches and (trajectory is None or self._has_changed(trajectory)):
+            trajectory = self._begin(index, optimizer, trajectory)
+        if trajectory is None:
+            return
+        forced = self.monitors.at_update if self.monitors and self.monitors.check_follows(self.step) else ()
+        if trajectory.before_update(self.step, forced):
+            self._dropper.drop(optimizer, self.capture.buffers)
+
+    def _begin(self, index: int, optimizer: Optimizer, earlier: Trajectory | None) -> Trajectory | None:
+        """Start a trajectory, or carry one over to a set of trained parameters that has changed."""
+        if earlier is None and not gradients.trained_count(optimizer):
+            return None
+        saved = earlier.state_dict() if earlier else self._saved.pop(index, None)
+        trajectory = self._trajectories[index] = Trajectory(self, index, optimizer, saved)
+        if earlier is None:
+            self.report.begin(self.step)
+        return trajectory
+
+    @_timed
+    def after_batch(self) -> None:
+        """Report on the update, if this batch ended in one."""
+        if not self._updated and self.trainer.lightning_module.automatic_optimization:
+            return
+        self._dropper.detach()
+        for trajectory in self._trajectories.values():
+            trajectory.after_update()
+        self.capture.clear()
+        self._between_updates, self._updated = True, False
+        self.step += 1
+        if self.monitors and self.monitors.checked_after(self.trainer.global_step):
+            self._refresh_monitors()
+
+    @_timed
+    def before_monitors_check(self) -> None:
+        """Measure each monitored tag afresh."""
+        if self.started and self.monitors and self._trajectories:
+            self._refresh_monitors()
+
+    def _refresh_monitors(self) -> None:
+        if self._checked_at != self.step and self.monitors.at_rest:
+            for trajectory in self._trajectories.values():
+                trajectory.measure_at_rest(self.step, self.monitors.at_rest)
+        self._checked_at = self.step
+        self.log(self.step, {})
+        self.monitors.publish(self.report.writer, self.step)
+
+    def log(self, step: int, figures: Mapping[str, Figure]) -> None:
+        """Log figures, with the library's share of the wall time so far."""
+        self.report.writer.log(step, figures)
+        self._log_overhead(step)
+
+    def _log_overhead(self, step: int) -> None:
+        now = time.perf_counter()
+        self.report.writer.log(
+            step, {"vp_overhead/fraction": (self._spent + now - self._entered) / (now - self._began)}
+        )
+
+    @_timed
+    def finish(self) -> dict[str, Any]:
+        """Measure the final weights, write the report, and return the state that a further fit would start from."""
+        for index in range(len(self.trainer.optimizers)):
+            if index in self._trajectories:
+                self._trajectories[index].finish(self.step)
+            elif self.data is not None:
+                self.card.omit(f"Optimizer {index} took no step that Lightning saw, so it has no figures.")
+        state = self.state_dict()
+        card = self.report.finish(self.step)
+        for callback in self.callbacks:
+            callback.run_card = card
+        return state
+
+    def abandon(self) -> None:
+        """Leave nothing attached to the module after an exception."""
+        self._dropper.detach()
+        self.capture.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state for a checkpoint."""
+        trajectories = {index: trajectory.state_dict() for index, trajectory in self._trajectories.items()}
+        return {
+            "format": checkpoint.FORMAT,
+            "global_step": self.trainer.global_step,
+            "trajectories": self._saved | trajectories,
+        }

@@ -1,0 +1,76 @@
+"""The callback that splits the gradient into the three terms of [LD]."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from lightning_vp.callbacks.base import Diagnostic
+from lightning_vp.callbacks.inputs import Sample, note_if_unsplit
+from lightning_vp.callbacks.meter import FORWARD, Meter
+from lightning_vp.callbacks.moment import Moment
+from lightning_vp.core.decomposition import decompose
+
+if TYPE_CHECKING:
+    from lightning_vp.callbacks.trajectory import Trajectory
+
+
+class GradientDecomposition(Diagnostic):
+    """Splits ∇L̂ = ∇L − ∇I⁻¹(α) − (dI⁻¹/ds)·∇α [11, 12], for the batch and for the training set, in eval mode.
+
+    The terms pull towards a low held-out loss, a poorly concentrated loss and an abnormal gap. It logs their norms, and
+    the cosines between the batch's and the training set's. A measurement costs three backward passes over the held-out
+    sample and one over the training sample and the batch, and holds eight parameter-sized vectors.
+
+    Example:
+        >>> GradientDecomposition(every_n_steps=200, train_samples=4096).train_samples
+        4096
+    """
+
+    turn = 4
+
+    def meter(self, trajectory: "Trajectory") -> Meter:
+        return _DecompositionMeter(self, trajectory)
+
+
+class _DecompositionMeter(Meter):
+    def __init__(self, callback: GradientDecomposition, trajectory: "Trajectory") -> None:
+        self._callback, self._trajectory, self._probe = callback, trajectory, trajectory.probe(callback)
+        self._heldout = Sample(callback, trajectory, "heldout", trajectory.data.loss_samples)
+        self._train = Sample(callback, trajectory, "train", trajectory.data.loss_samples)
+        others = self._train.steps + 1
+        self.cost = others * (1 + FORWARD) + self._heldout.steps * (
+            1 + trajectory.scoring_cost(self._probe, 2 + FORWARD)
+        )
+
+    def _cosine(self, a: Tensor, b: Tensor) -> Tensor:
+        space = self._trajectory.space
+        return space.dot(a, b) / (space.norm(a) * space.norm(b))
+
+    def measure(self, moment: Moment) -> None:
+        note_if_unsplit(self._trajectory, self._callback)
+        heldout, norm, figures = self._heldout.pieces, self._trajectory.space.norm, moment.figures
+        if not heldout or self._probe.recipe.method is None or (rate := moment.rate(self._probe, heldout)) is None:
+            return
+        passes = moment.passes(self._probe)
+        expected = passes.gradient(heldout)
+        figures["vp_decomposition/heldout/norm"] = expected_norm = norm(expected)
+        terms = []
+        for role, pieces in {
+            "batch": moment.update.batches if moment.update else [],
+            "dataset": self._train.pieces,
+        }.items():
+            if not pieces:
+                continue
+            tag, gradient = f"vp_decomposition/{role}", passes.gradient(pieces)
+            figures[f"{tag}/distance_to_heldout"] = norm(gradient - expected)
+            figures[f"{tag}/cosine_to_heldout"] = self._cosine(gradient, expected)
+            loss = moment.scores(self._probe, pieces, by_sample=False).mean
+            split = decompose(rate, loss, gradient, expected, partial(passes.weighted_gradient, heldout))
+            terms.append(vars(split) if split else {"loss": gradient})
+            figures |= {f"{tag}/norm/{name}": norm(term) for name, term in terms[-1].items()}
+            if split:
+                figures[f"{tag}/inverse_rate_share"] = norm(split.inverse_rate) / expected_norm
+        if len(terms) == 2:
+            for name in terms[0].keys() & terms[1].keys():
+                figures[f"vp_decomposition/cosine/{name}"] = self._cosine(terms[0][name], terms[1][name])

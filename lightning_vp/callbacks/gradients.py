@@ -1,0 +1,65 @@
+"""Reads the trained parameters and their gradient G from an optimizer, without changing either."""
+
+from collections.abc import Sequence
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_vp.callbacks.capture import Capture
+from lightning_vp.callbacks.data import FitData
+from lightning_vp.callbacks.moment import PendingUpdate
+from lightning_vp.core.ranks import Ranks
+from lightning_vp.core.space import ParameterSpace
+from lightning_vp.probing import batches, internals
+
+
+def trained_count(optimizer: Optimizer) -> int:
+    """Return how many tensors the optimizer can move. A change shows that some were frozen or unfrozen."""
+    return sum(p.requires_grad for group in optimizer.param_groups for p in group["params"])
+
+
+def space_of(trainer: Trainer, optimizer: Optimizer, ranks: Ranks, known: Sequence[str]) -> ParameterSpace:
+    """Return the space of the `known` parameters, frozen since or not, followed by any others that are trained."""
+    held = {id(p): (p, index) for index, group in enumerate(optimizer.param_groups) for p in group["params"]}
+    named = dict(trainer.lightning_module.named_parameters())
+    outside = held.keys() - set(map(id, named.values()))
+    named |= {f"optimizer.{n}": p for n, (p, _) in enumerate(held.values()) if id(p) in outside}
+    if missing := [name for name in known if name not in named]:
+        raise ValueError(f"the checkpoint's state covers the parameter {missing[0]!r}, which the module lacks")
+    trained = [name for name, p in named.items() if id(p) in held and p.requires_grad and p.numel()]
+    parameters = {name: named[name] for name in (*known, *trained)}
+    return ParameterSpace(parameters, [held.get(id(p), (p, 0))[1] for p in parameters.values()], ranks)
+
+
+def pending_update(
+    trainer: Trainer, optimizer: Optimizer, space: ParameterSpace, capture: Capture, data: FitData, ranks: Ranks
+) -> PendingUpdate:
+    """Describe the update that is about to be made: accumulated, averaged over ranks, unscaled and not yet clipped."""
+    gradients = [p.grad for p in space.parameters]
+    present = [gradient for gradient in gradients if gradient is not None]
+    norm = space.norm_of(present) if present else space.scalar(float("nan"))
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    unscale: Tensor | None = None
+    if scaler is not None and internals.unscales_in_step(optimizer):
+        unscale = 1 / scaler.scale(space.scalar(1.0))  # reads the scale without waiting for the device
+        norm = norm * unscale
+    losses = list(capture.losses)
+
+    def gradient() -> Tensor:
+        flat = space.flatten(gradients)
+        return flat if unscale is None else flat.mul_(unscale)
+
+    def loss() -> float:
+        total = ranks.sum(sum((loss.double().sum() for loss in losses), space.scalar(0.0)) / ranks.size).item()
+        return total if scaler is None else total / scaler.get_scale()
+
+    local = [(batch, data.count(batch)) for batch in capture.batches]
+    pieces = batches.deal(local, local[0], ranks, ("batch",), placed=True) if local else []
+    rates = [_rate(group.get("lr")) for group in optimizer.param_groups]
+    return PendingUpdate(norm, gradient, [g is not None for g in gradients], rates, pieces, capture.origins, loss)
+
+
+def _rate(lr: Tensor | float | None) -> Tensor | float:
+    """Return a learning rate that later steps cannot change. An optimizer that sets its own step size has none."""
+    return lr.clone() if isinstance(lr, Tensor) else float("nan") if lr is None else lr

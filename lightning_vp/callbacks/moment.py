@@ -1,0 +1,108 @@
+"""One point on a trajectory, with the passes that the callbacks share there."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_vp.core.geometry import Forms, Geometry
+from lightning_vp.core.rate_function import RateFunction
+from lightning_vp.probing.batches import Piece
+from lightning_vp.probing.buffers import SavedBuffers
+from lightning_vp.probing.passes import Passes, Scores
+from lightning_vp.probing.probe import Probe
+from lightning_vp.reporting.writer import Figure
+
+
+@dataclass(frozen=True)
+class PendingUpdate:
+    """The update that the optimizer is about to make.
+
+    Attributes:
+        gradient: returns a fresh copy of G.
+        present: for each parameter, whether training gave it a gradient.
+        batches: the micro-batches, if this step keeps them.
+        origins: for each micro-batch, its index in the epoch and its samples' indices in the data set, if known.
+        loss: returns the loss that training computed, on the host.
+    """
+
+    norm: Tensor
+    gradient: Callable[[], Tensor]
+    present: Sequence[bool]
+    rates: Sequence[float | Tensor]
+    batches: list[Piece]
+    origins: Sequence[tuple[int, Sequence[int] | None]]
+    loss: Callable[[], float]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """V and Γ of one geometry at one update, for the sums: as the paper has them, and debiased where possible."""
+
+    raw: Tensor
+    debiased: tuple[Forms, Forms] | None
+
+
+@dataclass
+class Moment:
+    """The weights after `step` updates, before the next one or at rest.
+
+    Attributes:
+        buffers: the buffers as they were before this update's batches, which loss probes use.
+        applied: whether the update counts: it is finite and not skipped. A 0-d bool, false at rest.
+        heldout_rate: gives the rate function of the samples behind `penalties`.
+    """
+
+    step: int
+    epoch: int
+    update: PendingUpdate | None
+    buffers: SavedBuffers | None
+    applied: Tensor
+    skipped: bool = False
+    geometries: list[Geometry] = field(default_factory=list)
+    figures: dict[str, Figure] = field(default_factory=dict)
+    histograms: dict[str, Tensor | None] = field(default_factory=dict)
+    terms: dict[str, Terms] = field(default_factory=dict)
+    penalties: dict[str, Tensor] = field(default_factory=dict)
+    heldout_rate: Callable[[], RateFunction | None] | None = None
+    _cache: dict[tuple[object, ...], Any] = field(default_factory=dict)
+    _stack: ExitStack | None = None
+    _open: tuple[tuple[object, ...], Passes] | None = None
+
+    def passes(self, probe: Probe, train: bool = False, dtype: torch.dtype = torch.float32) -> Passes:
+        """Return passes in the modes of training or in eval mode. They are valid until others are asked for."""
+        if self._open is None or self._open[0] != (probe, train, dtype):
+            self.close()
+            self._stack = ExitStack()
+            opened = probe.open(self.step, train=train, buffers=self.buffers, dtype=dtype)
+            self._open = (probe, train, dtype), self._stack.enter_context(opened)
+        return self._open[1]
+
+    def close(self) -> None:
+        """Give the module back to training."""
+        stack, self._stack, self._open = self._stack, None, None
+        if stack is not None:
+            stack.close()
+
+    def scores(self, probe: Probe, pieces: list[Piece], by_sample: bool = True) -> Scores:
+        """Return the eval-mode losses of `pieces`, computed once for all callbacks."""
+        by_sample = by_sample or probe.recipe.method != "loop"  # the other methods cost no further pass
+        key = "scores", probe, id(pieces), by_sample
+        if key not in self._cache:
+            self._cache[key] = probe.scores(self.passes(probe), pieces, by_sample), pieces
+        return self._cache[key][0]
+
+    def mean_loss(self, probe: Probe, pieces: list[Piece]) -> float:
+        """Return the eval-mode loss of `pieces` by the cheapest pass, for decisions that are made at every step."""
+        return self.passes(probe).scores(pieces, by_sample=False).mean.item()
+
+    def rate(self, probe: Probe, pieces: list[Piece]) -> RateFunction | None:
+        """Return the rate function of the losses of `pieces`, if they are known by sample and finite."""
+        key = "rate", probe, id(pieces)
+        if key not in self._cache:
+            samples = self.scores(probe, pieces).samples
+            self._cache[key] = RateFunction(samples) if samples is not None and samples.isfinite().all() else None
+        return self._cache[key]

@@ -1,0 +1,125 @@
+"""All the named schedules of one trajectory."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from lightning_vp.callbacks import refusals
+from lightning_vp.callbacks.meter import SetupError
+from lightning_vp.core.geometry import Geometry
+from lightning_vp.core.schedules.admissible import Ghost
+from lightning_vp.core.schedules.base import Schedule, Setting, Update
+from lightning_vp.core.virtual_noise import VirtualNoise, observes_prefix, reference_of
+from lightning_vp.probing.ghost import GhostTrajectory
+
+if TYPE_CHECKING:
+    from lightning_vp.callbacks.predictable_covariance import PredictableCovariance
+    from lightning_vp.callbacks.trajectory import Trajectory
+
+
+class Noises:
+    """Builds each schedule's virtual noise, and keeps one schedule's failure from the others.
+
+    Attributes:
+        unbroken: the reported names whose schedule has seen every update of the run.
+    """
+
+    def __init__(
+        self, callback: "PredictableCovariance", trajectory: "Trajectory", samples: int, saved: dict[str, Any] | None
+    ) -> None:
+        self._trajectory = trajectory
+        self._noises: dict[str, VirtualNoise] = {}
+        self._signatures: dict[str, str] = {}
+        self.unbroken: set[str] = set()
+        setting = Setting(trajectory.space, trajectory.sigma, callback.seed)
+        for name, schedule in callback.schedules.items():
+            reference = reference_of(schedule, callback.references.get(name), setting)
+            scales = callback.names_by_scale(name)
+            described = f"{schedule!r}, {schedule.certificate.value}; " + (
+                "its own reference"
+                if reference is schedule
+                else f"reference {reference!r}, {reference.certificate.value}"
+            )
+            trajectory.card.facts[f"Schedule {name}"] = described
+            for group in [{k: v} for k, v in scales.items()] if observes_prefix(schedule, reference) else [scales]:
+                key = next(iter(group))
+                ghost = self._ghost(callback, name, reference)
+                try:
+                    self._noises[key] = VirtualNoise(group, schedule, reference, setting, samples, ghost)
+                    self._noises[key].check(trajectory.step)
+                except (TypeError, ValueError) as error:
+                    raise SetupError(f"`schedules[{name!r}]` or its reference cannot be used. {error}") from error
+                self._signatures[key] = described
+                if self._resume(key, saved):
+                    self.unbroken |= group.keys()
+
+    def _ghost(self, callback: "PredictableCovariance", name: str, reference: Schedule) -> GhostTrajectory | None:
+        if not isinstance(reference, Ghost):
+            return None
+        trajectory = self._trajectory
+        refusals.check_ghost(trajectory, name, reference)
+        loss_fn = trajectory.loss_fn(callback)
+        return GhostTrajectory(
+            trajectory.trainer, trajectory.optimizer, trajectory.space, reference.data, loss_fn, callback.seed
+        )
+
+    def _resume(self, key: str, saved: dict[str, Any] | None) -> bool:
+        """Continue a noise from the checkpoint. Say whether its Σ_{1:t} covers the whole run."""
+        noise, step = self._noises[key], self._trajectory.step
+        if saved and key in saved["noises"]:
+            entry = saved["noises"][key]
+            if entry["signature"] != self._signatures[key]:
+                raise SetupError(
+                    f"The schedule {key!r} was saved as [{entry['signature']}] and is now [{self._signatures[key]}], "
+                    "so its Σ_{1:t} cannot continue. Resume with the saved settings, or use a new name."
+                )
+            noise.load_state_dict(entry["state"], saved["dimension"])
+            whole = entry["unbroken"]
+        else:
+            whole = step == 0 or noise.catch_up(step)
+        if not whole:
+            self._trajectory.card.omit(
+                f"The schedule {key!r} was added part of the way through the run, so its Σ_{{1:t}} counts only the "
+                "updates since then, and its information and bound are left out."
+            )
+        return whole
+
+    @property
+    def needs_batches(self) -> bool:
+        """Whether a schedule reads the training batches."""
+        return any(noise.track.schedule.needs_hessian for noise in self._noises.values())
+
+    def _each(self, action: Callable[[VirtualNoise], object]) -> None:
+        for key, noise in list(self._noises.items()):
+            try:
+                action(noise)
+            except Exception as error:
+                del self._noises[key]
+                self._trajectory.card.failed(f"The schedule {key!r}", error)
+
+    def geometries(self, step: int) -> list[Geometry]:
+        """Return every reported name's geometry before the update at `step`. All processes must call this together."""
+        for theirs in self._trajectory.ranks.gather(set(self._noises)):
+            for key in self._noises.keys() - theirs:
+                del self._noises[key]
+                self._trajectory.card.failed(f"The schedule {key!r}", RuntimeError("it failed on another rank"))
+        found: list[Geometry] = []
+        self._each(lambda noise: found.extend(noise.geometries(step)))
+        return found
+
+    def advance(self, update: Update, applied: Tensor) -> None:
+        """Move every schedule past an update."""
+        self._each(lambda noise: noise.advance(update, applied))
+
+    def settle(self) -> None:
+        """Tell every schedule that the weights have moved."""
+        self._each(VirtualNoise.settle)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return every schedule's state."""
+        entries = {
+            key: {"signature": self._signatures[key], "unbroken": key in self.unbroken, "state": noise.state_dict()}
+            for key, noise in self._noises.items()
+        }
+        return {"dimension": self._trajectory.space.dimension, "noises": entries}

@@ -1,0 +1,127 @@
+"""Setups that cannot work, each refused before the first update with its cause and its remedy."""
+
+import inspect
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_vp.callbacks.meter import SetupError
+from lightning_vp.core.schedules.admissible import Ghost
+from lightning_vp.core.space import ParameterSpace, is_sharded
+
+if TYPE_CHECKING:
+    from lightning_vp.callbacks.base import Diagnostic
+    from lightning_vp.callbacks.trajectory import Trajectory
+
+_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
+#: Subclasses of the above that keep weights or gradients where the library has not been run on them.
+_OTHER_STRATEGIES = {"DeepSpeedStrategy", "SingleDeviceXLAStrategy", "XLAStrategy"}
+
+
+def class_names(instance: object) -> set[str]:
+    """Return the names of an object's classes. Lightning's two packages have distinct classes of the same names."""
+    return {cls.__name__ for cls in type(instance).__mro__}
+
+
+def check_callbacks(trainer: Trainer, callbacks: Sequence["Diagnostic"]) -> None:
+    """Refuse what can be seen before the optimizers exist."""
+    for name, count in Counter(callback.kind for callback in callbacks).items():
+        if count > 1:
+            raise SetupError(f"The Trainer has {count} `{name}` callbacks, which would write the same tags. Keep one.")
+    for argument in ("seed", "budget"):
+        if len({getattr(callback, argument) for callback in callbacks}) > 1:
+            given = ", ".join(f"{type(callback).__name__}: {getattr(callback, argument)}" for callback in callbacks)
+            raise SetupError(f"The callbacks share one `{argument}` but disagree on it ({given}). Give all the same.")
+    strategy = class_names(trainer.strategy)
+    if not strategy & _STRATEGIES or strategy & _OTHER_STRATEGIES:
+        raise SetupError(
+            f"lightning_vp has not been run with {type(trainer.strategy).__name__}, so it cannot promise right figures "
+            "or an unchanged run. Use one device, DDP, or FSDP2 through `ModelParallelStrategy`."
+        )
+    if trainer.strategy.root_device.type not in ("cpu", "cuda"):
+        raise SetupError(
+            f"lightning_vp needs float64 on the training device, and runs on CPU and CUDA, not on "
+            f"{trainer.strategy.root_device.type}. Pass `accelerator='cpu'`, or leave its callbacks out."
+        )
+    module = trainer.lightning_module
+    if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+        raise SetupError(
+            "`training_step` takes `dataloader_iter`, so a probe cannot hand it a batch. Take `batch` instead."
+        )
+    if not module.automatic_optimization and any(callback.kind == "SkipSGD" for callback in callbacks):
+        raise SetupError(
+            "`SkipSGD` cannot drop an update under manual optimization, where the module steps the optimizer itself. "
+            "Use automatic optimization, or `BatchAbnormality(watch=True)` to record abnormal batches."
+        )
+
+
+def check_optimizers(trainer: Trainer, callbacks: Sequence["Diagnostic"]) -> None:
+    """Refuse optimizers that have no single gradient per update, and lists of losses that do not match them."""
+    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers):
+        raise SetupError(
+            "LBFGS evaluates many gradients at moving weights within one update, so there is no G_t to analyse. "
+            "Use a first-order optimizer, or leave the lightning_vp callbacks out."
+        )
+    for callback in callbacks:
+        if isinstance(callback.loss_fn, Sequence) and len(callback.loss_fn) != len(trainer.optimizers):
+            raise SetupError(
+                f"`loss_fn` lists {len(callback.loss_fn)} functions and the module has {len(trainer.optimizers)} "
+                "optimizers. Give one for each, in the order of `configure_optimizers`."
+            )
+
+
+def manual_optimization(callback: "Diagnostic") -> SetupError:
+    """Return the error for a probe that would have to run a manual `training_step`."""
+    return SetupError(
+        f"Under manual optimization `training_step` updates the weights, so `{type(callback).__name__}` cannot run it "
+        "as a probe. Pass `loss_fn=lambda module, batch: ...` with per-sample losses, or a list of one per optimizer."
+    )
+
+
+def check_sharding(space: ParameterSpace, ranks: int) -> None:
+    """Refuse any sharding but FSDP2's: every parameter cut along its first axis over all processes."""
+    parameters: list[Any] = space.parameters
+    for name, p in zip(space.names, parameters, strict=True):
+        if space.sharded and not (is_sharded(p) and p.device_mesh.shape == (ranks,) and p.placements[0].is_shard(0)):
+            raise SetupError(
+                f"The parameter {name!r} is not sharded along its first axis over all ranks, and lightning_vp has been "
+                "run with no other layout. Apply `fully_shard` to the whole model, with `tensor_parallel_size=1`."
+            )
+        if space.sharded and p.dtype.itemsize < 4:
+            raise SetupError(
+                "Sharded half-precision weights cannot hold a small perturbation. Use 'bf16-mixed' precision instead."
+            )
+
+
+def follows_a_metric(trainer: Trainer) -> bool:
+    """Say whether a learning rate is driven by a monitored metric, and so by the data."""
+    schedulers: Any = trainer.lr_scheduler_configs
+    return any(c.reduce_on_plateau or "ReduceLROnPlateau" in class_names(c.scheduler) for c in schedulers)
+
+
+def check_ghost(trajectory: "Trajectory", name: str, ghost: Ghost) -> None:
+    """Refuse a ghost that would not be independent of the training set."""
+    where, data = f"`references[{name!r}]`", trajectory.data
+    source = data.source("train", ghost.data)
+    others = [("training", data.source("train")), ("held-out", data.source("heldout"))]
+    for callback in trajectory.callbacks:
+        others += [("training", data.source("train", callback.train_data))]
+        others += [("held-out", data.source("heldout", callback.heldout))]
+    for role, other in others:
+        if source is not None and other is not None and source.overlaps(other):
+            raise SetupError(
+                f"The `data` of the Ghost in {where} shares samples with the {role} set, so the reference would not be "
+                "independent of it. Set aside a third split for the ghost."
+            )
+    if follows_a_metric(trajectory.trainer):
+        raise SetupError(
+            f"The Ghost in {where} would follow a learning rate that depends on the data. Use a fixed learning-rate "
+            "schedule, or a deterministic reference."
+        )
+    if trajectory.space.sharded:
+        raise SetupError(f"The Ghost in {where} needs a copy of the model, which FSDP cannot give. Use DDP.")
+    if not trajectory.trainer.lightning_module.automatic_optimization and len(trajectory.trainer.optimizers) > 1:
+        raise SetupError(f"The Ghost in {where} cannot replay several optimizers. Use a deterministic reference.")

@@ -1,0 +1,229 @@
+"""One optimizer's path through a fit. An update flows one way: decide on the skip, measure, advance, report."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_vp.callbacks import gradients, probes, refusals
+from lightning_vp.callbacks.base import Diagnostic
+from lightning_vp.callbacks.meter import Meter, SetupError
+from lightning_vp.callbacks.moment import Moment, PendingUpdate
+from lightning_vp.callbacks.noises import Noises
+from lightning_vp.callbacks.plan import Plan, planned_steps
+from lightning_vp.callbacks.sums import Sums
+from lightning_vp.core.schedules.base import Update
+from lightning_vp.core.space import default_sigma
+from lightning_vp.probing.batches import Piece, count_of
+from lightning_vp.probing.hessian import hessian_product
+from lightning_vp.probing.passes import LossFunction
+from lightning_vp.probing.probe import Probe
+
+if TYPE_CHECKING:
+    from lightning_vp.callbacks.fit import Fit
+
+_UNPLANNED_UPDATES = 10_000
+
+
+class Trajectory:
+    """Made at an optimizer's first update, and again whenever its set of trained parameters grows."""
+
+    def __init__(self, fit: "Fit", index: int, optimizer: Optimizer, saved: dict[str, Any] | None) -> None:
+        assert fit.data is not None
+        self.fit, self.index, self.optimizer = fit, index, optimizer
+        self.trainer, self.card, self.ranks, self.data = fit.trainer, fit.card, fit.ranks, fit.data
+        self.callbacks, self.step = fit.callbacks, fit.step
+        self.suffix = f"/optimizer_{index}" if len(self.trainer.optimizers) > 1 else ""
+        self.space = gradients.space_of(self.trainer, optimizer, self.ranks, saved["parameters"] if saved else ())
+        refusals.check_sharding(self.space, self.ranks.size)
+        self.trained_count = gradients.trained_count(optimizer)
+        updates = planned_steps(self.trainer) or _UNPLANNED_UPDATES
+        self.sigma: float = saved["sigma"][0] if saved else default_sigma(self.space, updates)
+        self._sigma_updates: int = saved["sigma"][1] if saved else updates
+        self.tried: set[object] = set()
+        self.noises: Noises | None = None
+        self.meters: dict[str, Meter] = {}
+        self.first_update: PendingUpdate | None = self._pending_update()
+        self._probes: dict[LossFunction | None, Probe] = {}
+        self._sums: Sums | None = None
+        self._unreported: Moment | None = None
+        self._last_step, self._epoch = -1, self.trainer.current_epoch
+        self._build(saved or {})
+        self.first_update = None
+
+    def _build(self, saved: dict[str, Any]) -> None:
+        by_name: dict[str, Any] = {callback.kind: callback for callback in self.callbacks}
+        if covariance := self.fit.covariance:
+            self.card.facts["Default σ" + self.suffix] = (
+                f"{self.sigma:.6g}, from 0.05·r/√T with T = {self._sigma_updates:,}, for {self.space.dimension:,} "
+                "trained parameters. To compare runs, pass one explicit σ"
+            )
+            samples = max(getattr(callback, "independent_draws", 1) for callback in self.callbacks)
+            self.noises = Noises(covariance, self, samples, saved.get("noises"))
+            if self.noises.needs_batches:
+                self.probe(covariance)
+        for name, callback in by_name.items():
+            self._guarded(name, partial(self._add_meter, name, callback, saved), essential=name == "SkipSGD")
+        if "GradientProxies" in self.meters:
+            self._sums = Sums(self, by_name["GradientProxies"].sub_gaussian, saved.get("sums"))
+        costs = {name: meter.cost for name, meter in self.meters.items()}
+        periods = {name: by_name[name].every_n_steps for name in self.meters}
+        self.plan = Plan(self.trainer, costs, periods, self.callbacks[0].budget / len(self.trainer.optimizers))
+        self.plan.reach(self.step)
+
+    def _add_meter(self, name: str, callback: Diagnostic, saved: dict[str, Any]) -> None:
+        self.meters[name] = callback.meter(self)
+        if name in saved.get("meters", ()):
+            self.meters[name].load_state_dict(saved["meters"][name])
+
+    @property
+    def geometry_count(self) -> int:
+        """The number of names that the schedules are reported under."""
+        covariance = self.fit.covariance
+        return sum(len(covariance.names_by_scale(name)) for name in covariance.schedules) if covariance else 0
+
+    def scoring_cost(self, probe: Probe, cost: float) -> float:
+        """Return what a pass of `cost` comes to when it must give per-sample losses."""
+        return cost * (max(self.data.batch_size / 4, 1) if probe.recipe.method == "loop" else 1)
+
+    def loss_fn(self, callback: Diagnostic) -> LossFunction | None:
+        """Return the per-sample loss that `callback` uses, or None for `training_step`."""
+        return probes.loss_fn_of(callback, self)
+
+    def probe(self, callback: Diagnostic) -> Probe:
+        """Return the probe for `callback`'s loss. Callbacks with the same loss get the same probe."""
+        loss_fn = self.loss_fn(callback)
+        if loss_fn not in self._probes:
+            assert self.first_update is not None
+            self._probes[loss_fn] = probes.calibrated_probe(self, loss_fn, callback.seed, self.first_update.batches[0])
+        return self._probes[loss_fn]
+
+    def _guarded(self, name: str, work: Callable[[], object], essential: bool = False) -> bool:
+        """Do a callback's work on all processes. If it fails anywhere, switch the callback off everywhere."""
+        try:
+            with self.ranks.together():
+                work()
+        except Exception as error:
+            if essential or any(self.ranks.gather(isinstance(error, SetupError))):
+                raise
+            self.meters.pop(name, None)
+            if name == "GradientProxies":
+                self._sums = None
+            self.card.failed(f"`{name}`", error)
+            return False
+        return True
+
+    def _pending_update(self) -> PendingUpdate:
+        return gradients.pending_update(
+            self.trainer, self.optimizer, self.space, self.fit.capture, self.data, self.ranks
+        )
+
+    def needs_batches(self, step: int) -> bool:
+        """Say whether the update at `step` must be kept for a callback or a schedule."""
+        if any(self.meters[name].cost > Meter.cost for name in self.plan.owed & self.meters.keys()):
+            return True
+        return any(meter.observes(step) for meter in self.meters.values()) or bool(
+            self.noises and self.noises.needs_batches
+        )
+
+    def before_update(self, step: int, forced: Collection[str]) -> bool:
+        """Decide, measure and advance the schedules. Return whether the update is to be skipped."""
+        self.after_update()
+        update, self._epoch = self._pending_update(), self.trainer.current_epoch
+        moment = Moment(step, self._epoch, update, self.fit.capture.buffers, update.norm.isfinite())
+        # Under manual optimization an optimizer may step twice in one batch, and the axis has room for one of them.
+        first, self._last_step = step != self._last_step, step
+        try:
+            if first and update.batches:
+                self._settle_probes(update.batches[0])
+                for name, meter in list(self.meters.items()):
+                    if meter.observes(step):
+                        self._guarded(name, partial(meter.observe, moment), meter.essential)
+            if self._sums:
+                self._sums.record(moment)
+            if first:
+                self._measure(moment, {*self.plan.owed, *forced})
+            moment.close()
+            if self.noises:
+                self.noises.advance(
+                    Update(step, update.norm, update.gradient, partial(self._curve, moment)), moment.applied
+                )
+        finally:
+            moment.close()
+        moment.update = None  # or it would keep the gradients alive
+        self._unreported = moment
+        return moment.skipped
+
+    def _settle_probes(self, piece: Piece) -> None:
+        for probe in self._probes.values():
+            if not probe.recipe.settled:
+                self._guarded("A check of the loss", partial(probe.calibrate, piece))
+
+    def _curve(self, moment: Moment, vector: Tensor) -> Tensor:
+        """Return the Hessian product on this update's batches."""
+        assert self.fit.covariance is not None
+        assert moment.update is not None
+        probe, pieces = self.probe(self.fit.covariance), moment.update.batches
+        with self.ranks.together():
+            method = probe.hessian_method(pieces[0])
+            passes = moment.passes(probe, dtype=method.dtype)
+            products = (hessian_product(passes, piece, method)(vector) * piece.total for piece in pieces)
+            return sum(products, torch.zeros_like(vector)) / count_of(pieces)
+
+    def _measure(self, moment: Moment, names: Collection[str]) -> None:
+        due = [name for name in self.meters if name in names]
+        if not due:
+            return
+        moment.geometries = self.noises.geometries(moment.step) if self.noises else []
+        for name in due:
+            meter = self.meters[name]
+            if moment.update is None or moment.update.batches or meter.cost <= Meter.cost:
+                if not self._guarded(name, partial(meter.measure, moment), meter.essential):
+                    moment.close()
+                self.plan.paid(name)
+        if self._sums and not self._guarded("The sums", partial(self._sums.measure, moment)):
+            self._sums = None
+
+    def after_update(self) -> None:
+        """Report on the update that has just been made."""
+        if self.noises:
+            self.noises.settle()
+        moment, self._unreported = self._unreported, None
+        if moment is not None:
+            self._report(moment)
+
+    def measure_at_rest(self, step: int, names: Collection[str] | None = None) -> None:
+        """Measure the current weights, with the named callbacks or all that can."""
+        moment = Moment(step, self._epoch, None, None, torch.zeros((), dtype=torch.bool, device=self.space.device))
+        try:
+            self._measure(moment, [name for name, m in self.meters.items() if m.at_rest and name in (names or [name])])
+        finally:
+            moment.close()
+        self._report(moment)
+
+    def _report(self, moment: Moment) -> None:
+        if self._sums and moment.geometries:
+            self._sums.publish(moment)
+        self.fit.report.histograms(moment.step, {tag + self.suffix: x for tag, x in moment.histograms.items()})
+        if moment.figures:
+            self.fit.log(moment.step, {tag + self.suffix: figure for tag, figure in moment.figures.items()})
+
+    def finish(self, step: int) -> None:
+        """Measure the final weights, and let each callback report what it held back."""
+        self.measure_at_rest(step)
+        for name, meter in list(self.meters.items()):
+            self._guarded(name, meter.finish)
+        self.card.facts["Cadence" + self.suffix] = self.plan.describe(step - self.step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that a resumed fit needs, in plain containers and CPU tensors."""
+        return {
+            "parameters": list(self.space.names),
+            "sigma": [self.sigma, self._sigma_updates],
+            "noises": self.noises and self.noises.state_dict(),
+            "sums": self._sums and self._sums.state_dict(),
+            "meters": {name: meter.state_dict() for name, meter in self.meters.items()},
+        }

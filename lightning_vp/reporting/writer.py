@@ -1,0 +1,97 @@
+"""Sends finished numbers to the Trainer's loggers. Nothing else leaves the device."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_vp.core.estimate import Estimate
+from lightning_vp.reporting.reading import Curve, band_tags
+
+Figure = Tensor | float | Estimate
+_BINS = 60
+_LARGEST = torch.finfo(torch.float32).max  # TensorBoard stores anything larger as inf
+
+
+def _numbers(figures: Mapping[str, Figure]) -> dict[str, float]:
+    """Expand estimates into their tags, and fetch all values in one transfer."""
+    flat: dict[str, Tensor | float] = {}
+    for tag, figure in figures.items():
+        flat[tag] = figure.value if isinstance(figure, Estimate) else figure
+        if isinstance(figure, Estimate) and (stderr := figure.stderr) is not None:
+            flat[f"{tag}/stderr"] = stderr
+            if (names := band_tags(tag)) and (width := figure.half_width) is not None:
+                flat[names[0]], flat[names[1]] = figure.value - width, figure.value + width
+    tensors = {tag: value.double() for tag, value in flat.items() if isinstance(value, Tensor)}
+    if tensors:
+        flat.update(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))
+    return {tag: float(value) for tag, value in flat.items()}
+
+
+def _is_board(logger: object) -> bool:
+    return any(cls.__name__ == "TensorBoardLogger" for cls in type(logger).__mro__)
+
+
+def _bin_counts(values: Tensor) -> list[int]:
+    low, high = values.aminmax()
+    bins = ((values - low) / (high - low) * _BINS).nan_to_num(0).long().clamp(max=_BINS - 1)
+    return bins.bincount(minlength=_BINS).tolist()
+
+
+class Writer:
+    """Logs each tag at most once a step, and never a value that is not finite.
+
+    Attributes:
+        curves: everything that was logged, by tag.
+        latest: each tag's last (step, value), finite or not.
+        omitted: how many values were left out of each tag.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.curves: dict[str, Curve] = {}
+        self.latest: dict[str, tuple[int, float]] = {}
+        self.omitted: Counter[str] = Counter()
+
+    def boards(self) -> list[Any]:
+        """Return the `SummaryWriter` of each TensorBoard logger, on the process that writes."""
+        if not self._trainer.is_global_zero:
+            return []
+        loggers: list[Any] = self._trainer.loggers
+        return [logger.experiment for logger in loggers if _is_board(logger)]
+
+    def log(self, step: int, figures: Mapping[str, Figure]) -> None:
+        """Log `figures` at `step`."""
+        fresh = {}
+        for tag, value in _numbers(figures).items():
+            if tag in self.latest and self.latest[tag][0] == step:
+                continue
+            self.latest[tag] = step, value
+            if abs(value) <= _LARGEST:
+                fresh[tag] = value
+                curve = self.curves.setdefault(tag, Curve([], []))
+                curve.steps.append(step)
+                curve.values.append(value)
+            else:
+                self.omitted[tag] += 1
+        if fresh and self._trainer.is_global_zero:
+            for logger in self._trainer.loggers:
+                shown = {tag: x for tag, x in fresh.items() if _is_board(logger) or not tag.startswith("vp_bands/")}
+                logger.log_metrics(shown, step=step)
+
+    def histogram(self, tag: str, values: Tensor, step: int) -> None:
+        """Log a histogram of the finite values, if there are any. It is binned on the device."""
+        values = values[values.abs() <= _LARGEST]
+        for board in self.boards() if len(values) else ():
+            summary = torch.stack([*values.aminmax(), values.sum(), values.square().sum()])
+            (low, high, total, squares), counts = summary.tolist(), _bin_counts(values)
+            edges = [low + (high - low) * (k + 1) / _BINS for k in range(_BINS)]
+            board.add_histogram_raw(tag, low, high, len(values), total, squares, edges, counts, step)
+
+    def text(self, tag: str, markdown: str, step: int) -> None:
+        """Write to TensorBoard's Text tab."""
+        for board in self.boards():
+            board.add_text(tag, markdown, step)
