@@ -72,5 +72,5 @@ class _DecompositionMeter(Meter):
             if split:
                 figures[f"{tag}/inverse_rate_share"] = norm(split.inverse_rate) / expected_norm
         if len(terms) == 2:
-            for name in terms[0].keys() & terms[1].keys():
+            for name in sorted(terms[0].keys() & terms[1].keys()):  # every rank must reduce in the same order
                 figures[f"vp_decomposition/cosine/{name}"] = self._cosine(terms[0][name], terms[1][name])

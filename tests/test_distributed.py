@@ -1,0 +1,116 @@
+"""Two gloo processes on the CPU, under DDP and FSDP2. The scenarios, with their own assertions, are in two_ranks.py."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+
+import lightning_vp as vp
+from tests import two_ranks
+from tests.harness import QUIET
+from tests.models import Model, blob_loaders, mlp
+
+pytestmark = pytest.mark.xdist_group("two ranks")
+both = pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two_ranks")
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    done = subprocess.run(
+        [*launch, "-m", "tests.two_ranks", folder],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+        timeout=400,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr[-20_000:]
+    return folder
+
+
+def logged(folder, strategy, scenario):
+    return torch.load(folder / strategy / f"{scenario}.pt")
+
+
+def assert_same(ours, reference, strategy, first_step=0):
+    """Float32 rounding differs with the split of a batch, and under FSDP curvature comes from finite differences."""
+    assert ours.keys() == reference.keys()
+    for tag, values in ours.items():
+        if not tag.startswith("vp_bands"):
+            rough = tag.endswith("stderr") or (
+                strategy == "fsdp2" and any(x in tag for x in ("curvature", "hessian", "smooth"))
+            )
+            expected = {step: value for step, value in reference[tag].items() if step >= first_step}
+            assert values == pytest.approx(
+                expected, rel=0.05 if rough else 2e-3, abs=2e-4 if "sharp" in tag else 2e-6
+            ), tag
+
+
+@both
+def test_two_ranks_report_what_one_does(folder, tmp_path, strategy):
+    assert_same(logged(folder, strategy, "figures")["tags"], two_ranks.figures(tmp_path, None).ours(), strategy)
+
+
+@both
+def test_a_resume_continues_on_two_ranks_and_on_one(folder, tmp_path, strategy):
+    whole = logged(folder, strategy, "figures")["tags"]
+    assert_same(logged(folder, strategy, "resumed")["tags"], whole, None, first_step=4)
+    alone = two_ranks.resumed(tmp_path, None, folder / strategy / "figures" / "epoch=0.ckpt")
+    assert_same(alone.ours(), whole, strategy, first_step=4)
+
+
+def test_a_stream_that_every_rank_reads_is_counted_once(folder, tmp_path):
+    result = logged(folder, "ddp", "streamed")
+    assert "101 random samples" in result["card"]
+    assert_same(result["tags"], two_ranks.streamed(tmp_path, None).ours(), "ddp")
+
+
+@both
+def test_training_is_bit_identical(folder, strategy):
+    assert "vp_curvature/a/train" in logged(folder, strategy, "identical")["tags"]
+
+
+@both
+def test_a_spike_on_rank_1_is_skipped_by_all_and_logged_by_rank_0(folder, tmp_path, strategy):
+    tags = logged(folder, strategy, "spike")["tags"]
+    assert list(tags["vp_watch/log10_p"]) == [25]
+    assert tags["vp_loss/heldout"][30] == pytest.approx(
+        two_ranks.spike(tmp_path, None).last("vp_loss/heldout"), rel=1e-4
+    )
+
+
+def test_a_failure_on_one_rank_switches_the_diagnostic_off_on_all(folder):
+    result = logged(folder, "ddp", "failure")
+    assert "rank 1 raised KeyError" in result["card"]
+    assert list(result["tags"]["vp_sharpness/isotropic"]) == [1]
+    assert list(result["tags"]["vp_deviation/isotropic"]) == [0, 1, 2, 3]
+
+
+def test_state_is_sharded_like_the_weights(folder):
+    assert "vp_trace/r" in logged(folder, "fsdp2", "shard_sizes")["tags"]
+
+
+def test_ddp_spawn(tmp_path):
+    logger, options = (
+        TensorBoardLogger(tmp_path, version=0),
+        {**QUIET, "accelerator": "cpu", "enable_checkpointing": False},
+    )
+    callbacks = vp.diagnostics({"s": vp.Isotropic(1.0), "f": vp.FixedGeometry({"net.0.bias": 2.0})}, every_n_steps=1)
+    trainer = L.Trainer(strategy="ddp_spawn", devices=2, max_steps=3, logger=logger, callbacks=callbacks, **options)
+    trainer.fit(Model(mlp()), *blob_loaders())
+    scalars = vp.read_run(logger.log_dir).scalars
+    assert scalars["vp_accumulated_trace/s"].values == [0, 195, 390, 585]
+    assert scalars["vp_bound/s"].steps == [0, 1, 2, 3]

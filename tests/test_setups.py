@@ -1,0 +1,130 @@
+"""Every row of the support table: training is bit-identical, and the figures are there, finite and right."""
+
+import math
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning_utilities.core.apply_func import apply_to_collection
+
+import lightning_vp as vp
+from tests.harness import Recorder, assert_identical, flat, seed_all
+from tests.setups import HELDOUT, SETUPS, per_sample
+
+EXPECTED = """
+vp_trace/s vp_accumulated_trace/s vp_covariance_cost/s vp_deviation/s vp_deviation/s/debiased vp_fluctuation/s
+vp_sensitivity/s vp_gradient/norm vp_output_sensitivity/s/heldout vp_output_sensitivity/s/train vp_penalty/s
+vp_sharpness/s vp_curvature/s/train vp_loss/heldout vp_loss/train vp_loss/batch vp_loss/gap vp_loss/heldout_variance
+vp_abnormality/dataset vp_decomposition/heldout/norm vp_trace/adam vp_overhead/fraction
+"""
+SIGMA = 1e-3
+
+
+def reference_module(setup, state):
+    """A fresh copy in float64, whose `step` is the module's own loss."""
+    seed_all(1)
+    module = setup.module().double()
+    module = getattr(module, "_orig_mod", module)
+    module.load_state_dict(state)
+    module.log = lambda *args, **kwargs: None
+
+    def step(batch):
+        batch = apply_to_collection(batch, torch.Tensor, lambda x: x.double() if x.is_floating_point() else x)
+        if not module.automatic_optimization:
+            return per_sample(module, batch).mean()
+        with torch.compiler.set_stance("force_eager"):
+            output = module.training_step(batch, 0)
+        return output["loss"] if isinstance(output, dict) else output
+
+    return module, step
+
+
+class Unscaled(Recorder):
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        super().on_before_optimizer_step(trainer, module, optimizer)
+        if optimizer.defaults.get("fused") and (scaler := getattr(trainer.precision_plugin, "scaler", None)):
+            self.gradients[-1] /= scaler.get_scale()
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_setup(fit, name):
+    setup, recorder, results = SETUPS[name], Unscaled(), []
+    shared = {"every_n_steps": 2, "heldout_samples": HELDOUT, **setup.shared}
+    ours = [
+        vp.PredictableCovariance({"s": vp.Isotropic(SIGMA), "adam": vp.AdamLike()}, **shared),
+        vp.GradientProxies(draws=1, **shared),
+        vp.OutputSensitivity(draws=1, curvature=True, **shared | {"every_n_steps": 100}),
+        vp.BatchAbnormality(**shared),
+        vp.GradientDecomposition(**shared | {"every_n_steps": 100}),
+    ]
+    for callbacks in ([], [recorder, *ours]):
+        seed_all(1)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore" if setup.absent else "error", vp.DiagnosticWarning)
+            warnings.simplefilter("error", vp.DiagnosticFailure)
+            results.append(
+                fit(
+                    setup.module(),
+                    [*setup.others(), *callbacks],
+                    setup.train(),
+                    setup.val(),
+                    max_epochs=2,
+                    **setup.options(),
+                )
+            )
+    plain, result = results
+    assert_identical(plain.training_state(), result.training_state())
+    for tag in EXPECTED.split():
+        assert (tag in result.tags) != tag.startswith(setup.absent), tag
+    assert all(math.isfinite(value) for values in result.ours().values() for value in values.values())
+
+    step = max(result["vp_deviation/s"])
+    gradient = recorder.gradients[step]
+    assert result["vp_gradient/norm"][step] == pytest.approx(np.linalg.norm(gradient), rel=1e-4)
+    if not setup.exact:
+        return
+    module, loss_of = reference_module(setup, recorder.states[step])
+    random_layers = [m for m in module.modules() if m.training and "Dropout" in type(m).__name__ and m.p]
+    batch_layers = [m for m in module.modules() if m.training and "BatchNorm" in type(m).__name__]
+    module.eval()
+    loss = loss_of(setup.heldout())
+    loss.backward()
+    assert result["vp_loss/heldout"][step] == pytest.approx(loss.item(), rel=setup.tolerance)
+    if not random_layers + batch_layers:  # in which case the modes of training give the same gradient as eval mode
+        expected = flat(torch.zeros_like(p) if p.grad is None else p.grad for p in module.parameters())
+        assert result["vp_deviation/s"][step] == pytest.approx(
+            np.sum((gradient - expected) ** 2) / SIGMA**2, rel=setup.tolerance
+        )
+
+    module, loss_of = reference_module(setup, recorder.states[-1])
+    module.eval()
+    loss_of(setup.heldout()).backward()
+    norm = np.linalg.norm(flat(p.grad for p in module.parameters() if p.grad is not None))
+    assert result.last("vp_decomposition/heldout/norm") == pytest.approx(norm, rel=setup.tolerance)
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "16-true"])
+def test_half_precision_gives_the_figures_of_float32_at_the_same_weights(fit, precision):
+    class Rounds(Callback):
+        """Starts both fits from weights that every half format holds exactly."""
+
+        def on_fit_start(self, trainer, module):
+            for p in module.parameters():
+                p.data.copy_(weights.pop(0))
+
+    def run(precision):
+        module = SETUPS["clipping"].module()
+        weights.extend((p.detach() * 64).round() / 64 for p in module.parameters())
+        module.make_optimizer = lambda module: torch.optim.SGD(module.parameters(), lr=0.0)
+        callbacks = [Rounds(), *vp.diagnostics({"s": vp.Isotropic(SIGMA)}, every_n_steps=2)]
+        return fit(
+            module, callbacks, SETUPS["clipping"].train(), SETUPS["clipping"].val(), max_steps=4, precision=precision
+        )
+
+    weights = []
+    full, half = run("32-true"), run(precision)
+    for tag in ("vp_sensitivity/s", "vp_output_sensitivity/s/heldout", "vp_output_sensitivity/s/train"):
+        assert half[tag] == pytest.approx(full[tag], rel=1e-5), tag
+    assert min(full["vp_sensitivity/s"].values()) > 0

@@ -1,0 +1,172 @@
+"""The scenarios of test_distributed.py. Under `torchrun` it runs them all and saves what each one logged."""
+
+import gc
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import lightning as L
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
+
+import lightning_vp as vp
+from tests.harness import assert_identical, run_fit
+from tests.models import Model, Stream, blobs, cross_entropy, mlp
+
+GLOBAL_BATCH = 32
+RANK = int(os.environ.get("RANK", 0))
+
+
+class Shardable(Model):
+    """Its layers have 5 and 3 rows, so two ranks hold unequal shards."""
+
+    def __init__(self, loss=cross_entropy, **options):
+        super().__init__(mlp(5, **options), loss, lambda m: torch.optim.SGD(m.parameters(), 0.1, momentum=0.5))
+
+    def configure_model(self):
+        if self.device_mesh is not None:
+            for part in (self.net[0], self.net):
+                fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+
+STRATEGIES = {
+    "ddp": lambda: DDPStrategy(gradient_as_bucket_view=True, static_graph=True),
+    "fsdp2": lambda: ModelParallelStrategy(2, 1, save_distributed_checkpoint=False),
+}
+
+
+def loaders(ranks, train=None, stream=False):
+    """101 held-out samples, so that the validation shards are padded."""
+    val = blobs(101, 2, spread=0.7)
+    return DataLoader(train or blobs(128, 1, spread=0.7), GLOBAL_BATCH // ranks), DataLoader(
+        Stream(val) if stream else val, 7
+    )
+
+
+def fit(folder, strategy, module, callbacks, train=None, stream=False, **options):
+    ranks = 2 if strategy else 1
+    train_loader, val_loader = loaders(ranks, train, stream)
+    if strategy:  # Lightning would put in a shuffling sampler, and one rank's batches could not be compared
+        sampler = torch.utils.data.DistributedSampler(train_loader.dataset, 2, RANK, shuffle=False)
+        train_loader = DataLoader(train_loader.dataset, GLOBAL_BATCH // 2, sampler=sampler)
+        options |= {"strategy": STRATEGIES[strategy](), "devices": 2}
+    return run_fit(folder, module, callbacks, train_loader, val_loader, accelerator="cpu", **options)
+
+
+def everything(curvature=True):
+    schedules = {
+        "i": vp.Isotropic(),
+        "a": vp.AdamLike(),
+        "r": vp.LowRank(2),
+        "p": vp.PrefixObservable(vp.AdaptiveDiagonal()),
+    }
+    return [
+        vp.PredictableCovariance(
+            schedules | {"f": vp.FixedGeometry({"net.0.bias": [1e-4, 2e-4, 3e-4, 4e-4, 5e-4]})}, every_n_steps=3
+        ),
+        vp.GradientProxies(every_n_steps=3, by_layer=True),
+        vp.OutputSensitivity(every_n_steps=6, draws=2, curvature=curvature),
+        vp.BatchAbnormality(every_n_steps=3),
+        vp.GradientDecomposition(every_n_steps=3),
+    ]
+
+
+def figures(folder, strategy):
+    saver = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
+    return fit(folder, strategy, Shardable(), [*everything(), saver], max_epochs=2, enable_checkpointing=True)
+
+
+def resumed(folder, strategy, checkpoint=None):
+    return fit(
+        folder,
+        strategy,
+        Shardable(),
+        everything(),
+        max_epochs=2,
+        ckpt_path=checkpoint or folder.with_name("figures") / "epoch=0.ckpt",
+    )
+
+
+def streamed(folder, strategy):
+    return fit(folder, strategy, Shardable(), [vp.BatchAbnormality(every_n_steps=2)], stream=True, max_steps=2)
+
+
+def identical(folder, strategy):
+    """With BatchNorm, dropout and accumulation, and under DDP also with half-precision weights."""
+    for precision in ("32-true", "bf16-true")[: 1 + (strategy == "ddp")]:
+        states = []
+        for callbacks in ([], everything()):
+            module = Shardable(norm=True, dropout=0.2)
+            result = fit(
+                folder / str(len(states)),
+                strategy,
+                module,
+                callbacks,
+                max_steps=6,
+                precision=precision,
+                accumulate_grad_batches=1 + (strategy != "ddp"),
+            )
+            states.append([module.state_dict(), result.trainer.optimizers[0].state_dict(), result.streams])
+        assert_identical(*states)
+    return result
+
+
+def spike(folder, strategy):
+    """Only rank 1's samples of batch 25 are mislabelled."""
+    data = blobs(GLOBAL_BATCH * 30, 1, spread=0.7)
+    data.tensors[1][25 * GLOBAL_BATCH + 1 : 26 * GLOBAL_BATCH : 2].add_(1).remainder_(3)
+    skip, watch = (
+        vp.SkipSGD(heldout="val", tail="high", threshold=1e-6),
+        vp.BatchAbnormality(watch=True, watch_threshold=1e-6),
+    )
+    result = fit(folder, strategy, Shardable(), [skip, watch], data, max_epochs=1)
+    (record,) = watch.abnormal_batches
+    assert (skip.skipped, record.step) == (1, 25)
+    assert all(sample.index % 2 == 1 and sample.index // GLOBAL_BATCH == 25 for sample in record.samples)
+    return result
+
+
+def failure(folder, strategy):
+    """A probe raises on rank 1 alone, part of the way through a measurement."""
+
+    def loss(module, batch):
+        passes.append(module.global_step == 2 and not module.training)
+        if module.global_rank == 1 and sum(passes) == 12 and passes[-1]:
+            raise KeyError("only here")
+        return cross_entropy(module, batch)
+
+    passes = []
+    with warnings.catch_warnings(action="ignore", category=vp.DiagnosticFailure):
+        return fit(folder, strategy, Shardable(loss), vp.diagnostics(every_n_steps=1), max_steps=4)
+
+
+def shard_sizes(folder, strategy):
+    """No tensor of the library's is as long as the whole parameter vector."""
+
+    class Census(L.Callback):
+        def on_train_batch_end(self, *args):
+            lengths = {x.shape[-1] for x in gc.get_objects() if type(x) is torch.Tensor and x.ndim}
+            assert (3 * 9 + 2 * 5 + 2, 2 * 9 + 5 + 1)[RANK] in lengths
+            assert 5 * 9 + 3 * 6 not in lengths
+
+    return fit(folder, strategy, Shardable(), [*everything(False), Census()], max_steps=3)
+
+
+SCENARIOS = {
+    "fsdp2": (shard_sizes, figures, resumed, identical, spike),
+    "ddp": (figures, resumed, streamed, identical, spike, failure),
+}
+
+if __name__ == "__main__":
+    root = Path(sys.argv[1])
+    warnings.simplefilter("error", vp.DiagnosticFailure)
+    for strategy, scenarios in SCENARIOS.items():
+        for scenario in scenarios:
+            result = scenario(root / strategy / scenario.__name__, strategy)
+            if RANK == 0:
+                torch.save({"tags": result.ours(), "card": result.card}, root / strategy / f"{scenario.__name__}.pt")
+            torch.distributed.barrier()
