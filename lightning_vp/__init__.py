@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_vp.callbacks.base import Diagnostic
 from lightning_vp.callbacks.batch_abnormality import BatchAbnormality
+from lightning_vp.callbacks.diagnose import diagnose
 from lightning_vp.callbacks.gradient_decomposition import GradientDecomposition
 from lightning_vp.callbacks.gradient_proxies import GradientProxies
 from lightning_vp.callbacks.meter import SetupError
@@ -25,6 +26,7 @@ from lightning_vp.core.schedules.base import Certificate, Schedule, Setting, Upd
 from lightning_vp.core.schedules.curvature_aware import CurvatureAware
 from lightning_vp.core.schedules.fixed import FixedGeometry, Isotropic
 from lightning_vp.core.schedules.low_rank import LowRank
+from lightning_vp.reporting.comparison import compare_runs
 from lightning_vp.reporting.reading import Curve, Run, read_run
 from lightning_vp.reporting.run_card import DiagnosticFailure, DiagnosticWarning
 
@@ -62,6 +64,8 @@ __all__ = [
     "SkipSGD",
     "SuspectSample",
     "Update",
+    "compare_runs",
+    "diagnose",
     "diagnostics",
     "read_run",
 ]

@@ -63,6 +63,9 @@ class Result:
 
 def run_fit(folder, module, callbacks, train=None, val=None, *, seed=0, ckpt_path=None, package=L.pytorch, **options):
     datamodule = options.pop("datamodule", None)
+    if not options.pop("figures", False):  # they would take most of the time of a small fit
+        for callback in callbacks:
+            callback.figures = False
     defaults = {**QUIET, "devices": 1, "enable_checkpointing": False, "default_root_dir": folder}
     defaults["logger"] = (TensorBoardLogger if package is L.pytorch else package.loggers.TensorBoardLogger)(folder)
     trainer = package.Trainer(callbacks=list(callbacks), **{**defaults, "log_every_n_steps": 1, **options})

@@ -38,6 +38,7 @@ class Diagnostic(lightning.Callback, pytorch_lightning.Callback):  # type: ignor
             several optimizers, a list of one for each. The default is the module's `per_sample_loss(batch)` if it has
             one, else what its `training_step` computes.
         seed: seeds the library's own random draws.
+        figures: draw the Matplotlib figures at the end of the fit. They are left out if any callback says False.
 
     Attributes:
         run_card: the last fit's run card, in Markdown.
@@ -57,6 +58,7 @@ class Diagnostic(lightning.Callback, pytorch_lightning.Callback):  # type: ignor
         train_samples: int | None = None,
         loss_fn: Callable[..., Any] | list[Callable[..., Any]] | None = None,
         seed: int = 0,
+        figures: bool = True,
     ) -> None:
         self.every_n_steps = checks.optional_count("every_n_steps", every_n_steps)
         self.budget = checks.number("budget", budget)
@@ -69,6 +71,7 @@ class Diagnostic(lightning.Callback, pytorch_lightning.Callback):  # type: ignor
             raise TypeError(f"`loss_fn` must be a function `loss_fn(module, batch)`, but got {loss_fn!r:.80}.")
         self.loss_fn = loss_fn
         self.seed = checks.count("seed", seed, least=0)
+        self.figures = checks.flag("figures", figures)
         self.run_card = ""
         self._fit: Fit | None = None
         self._state: dict[str, Any] | None = None
@@ -131,6 +134,8 @@ class Diagnostic(lightning.Callback, pytorch_lightning.Callback):  # type: ignor
             self._fit.abandon()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._fit and self._fit.report.summary:  # by now the progress bar has closed
+            trainer.print(self._fit.report.summary)
         self._fit = None
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, saved: dict[str, Any]) -> None:

@@ -88,6 +88,9 @@ class _AbnormalityMeter(Meter):
         if self._watch and self._watching():
             self._watch.observe(moment, moment.update)
         self._pipelines.observe(moment)
+        self._act_on_the_verdict(moment)
+
+    def _act_on_the_verdict(self, moment: Moment) -> None:
         if self._pipelines.differ and self._watch:
             self._watch.records.clear()
             self._watch.count = 0
@@ -103,7 +106,7 @@ class _AbnormalityMeter(Meter):
         held_back, self._held_back = self._held_back, []
         for step, tag, value in held_back:
             if self._trusted(tag):
-                self._trajectory.fit.report.writer.log(step, {tag + self._trajectory.suffix: value})
+                self._trajectory.fit.report.log(step, {tag + self._trajectory.suffix: value})
         if self._pipelines.differ:
             lost = "The batches' p-values" if self._callback.train_data is not None else "P-values and the onset"
             self._trajectory.card.omit(
@@ -130,11 +133,14 @@ class _AbnormalityMeter(Meter):
         if "heldout" not in scores or (rate := moment.rate(self._probe, sets["heldout"])) is None:
             return
         figures["vp_loss/heldout_variance"] = rate.variance
+        train_losses = scores["train"].samples if "train" in scores else None
+        if train_losses is not None and self._callback.train_data is None and not self._pipelines.differ:
+            self._pipelines.compare(train_losses, rate.losses)
+            self._act_on_the_verdict(moment)
         batch_score = self._batch(moment, rate, scores["batch"].mean, count_of(sets["batch"])) if update else None
         if "train" in scores:
             self._dataset(moment, rate, scores["train"].mean, batch_score)
         figures["vp_abnormality/out_of_range"] = self._out_of_range
-        train_losses = scores["train"].samples if "train" in scores else None
         self._trajectory.fit.report.losses[self._trajectory.suffix] = Gap(
             moment.step, rate, train_losses, self._trajectory.data.update_size
         )

@@ -26,7 +26,7 @@ Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 
 def _timed(hook: Hook) -> Hook:
-    """Count a hook's wall time towards `vp_overhead/fraction`. Nothing else reads the clock."""
+    """Count a hook's wall time towards `vp_overhead/fraction`. No decision rests on the clock."""
 
     @functools.wraps(hook)
     def timed(self: "Fit", *args: Any) -> Any:
@@ -68,7 +68,7 @@ class Fit:
         self._trajectories: dict[int, Trajectory] = {}
         self._saved: dict[int, dict[str, Any]] = {}
         self._between_updates, self._keeping, self._updated = True, True, False
-        self._checked_at = -1
+        self._checked_at, self._finishing = -1, False
         self._began = self._entered = self._spent = 0.0
 
     def _current_step(self) -> int:
@@ -117,6 +117,7 @@ class Fit:
     def before_update(self, optimizer: Optimizer) -> None:
         """Decide on the skip, measure, and advance the schedules."""
         self._updated = True
+        self.report.progress.restart(self.step)
         index = next((i for i, known in enumerate(self.trainer.optimizers) if known is optimizer), None)
         if index is None:
             return
@@ -160,6 +161,7 @@ class Fit:
             self._refresh_monitors()
 
     def _refresh_monitors(self) -> None:
+        self.report.progress.restart(self.step)
         if self._checked_at != self.step and self.monitors.at_rest:
             for trajectory in self._trajectories.values():
                 trajectory.measure_at_rest(self.step, self.monitors.at_rest)
@@ -169,25 +171,45 @@ class Fit:
 
     def log(self, step: int, figures: Mapping[str, Figure]) -> None:
         """Log figures, with the library's share of the wall time so far."""
-        self.report.writer.log(step, figures)
-        self._log_overhead(step)
+        self.report.log(step, figures)
+        if not self._finishing:
+            self.report.log(step, {"vp_overhead/fraction": self._overhead()})
 
-    def _log_overhead(self, step: int) -> None:
+    def _overhead(self) -> float:
         now = time.perf_counter()
-        self.report.writer.log(
-            step, {"vp_overhead/fraction": (self._spent + now - self._entered) / (now - self._began)}
-        )
+        return (self._spent + now - self._entered) / (now - self._began)
+
+    def measure_without_training(self, batch: Any, optimizer: Optimizer) -> None:
+        """Measure the weights as if one update had added its Σ_t. `batch` shows what a training batch looks like."""
+        self.start(None)
+        self.before_batch(batch, 0)
+        self.step = 1
+        Trajectory(self, 0, optimizer, None).measure_at_rest(self.step)
+
+    def _draw(self) -> None:
+        covariance = self.covariance
+        schedules = {name: covariance.names_by_scale(name) for name in covariance.schedules} if covariance else {}
+        try:
+            for trajectory in self._trajectories.values():
+                self.report.draw(self.step, schedules, trajectory.suffix)
+        except Exception as error:
+            self.card.failed("Drawing the figures", error)
 
     @_timed
     def finish(self) -> dict[str, Any]:
         """Measure the final weights, write the report, and return the state that a further fit would start from."""
+        self._finishing = True
+        self.report.progress.restart(self.step)
         for index in range(len(self.trainer.optimizers)):
             if index in self._trajectories:
                 self._trajectories[index].finish(self.step)
             elif self.data is not None:
                 self.card.omit(f"Optimizer {index} took no step that Lightning saw, so it has no figures.")
         state = self.state_dict()
-        card = self.report.finish(self.step)
+        if all(callback.figures for callback in self.callbacks):
+            self._draw()
+        self.report.log(self.step, {"vp_overhead/fraction": self._overhead()})
+        card = self.report.finish(self.step, self._overhead())
         for callback in self.callbacks:
             callback.run_card = card
         return state

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_vp.callbacks.inputs import Sample
 from lightning_vp.callbacks.moment import Moment
 from lightning_vp.callbacks.plan import planned_steps
-from lightning_vp.core.pipelines import consistently_differ, mean_rank
+from lightning_vp.core.pipelines import consistently_differ, mean_rank, scores_higher
 from lightning_vp.probing.buffers import SavedBuffers
 from lightning_vp.probing.probe import Probe
 
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 _LATEST_START = 512
 DIFFERENT = (
-    "The training and held-out pipelines differ: batches that the model had not yet seen consistently scored unlike "
-    "the held-out data, as with augmentation, mixup or another distribution."
+    "The training and held-out pipelines differ: training samples consistently scored unlike the held-out data in a "
+    "way that memorisation cannot explain, as with augmentation, mixup or another distribution."
 )
 
 
@@ -46,7 +46,7 @@ class PipelineCheck:
         self._window: _Window | None = None
         self.differ = False
         epoch = trajectory.data.updates_per_epoch
-        wanted = min(max(math.ceil(1024 / trajectory.data.update_size), 8), 32)
+        wanted = min(max(math.ceil(2048 / trajectory.data.update_size), 8), 32)
         horizon = int(min(epoch, planned_steps(trajectory.trainer) or math.inf, _LATEST_START + wanted))
         self._length = min(wanted, horizon // 2)
         last = horizon - self._length
@@ -83,6 +83,11 @@ class PipelineCheck:
         if len(window.ranks) == self._length:
             self.differ = consistently_differ(window.ranks, self._trajectory.data.update_size, len(window.heldout))
             self._starts, self._window = [] if self.differ else self._starts[1:], None
+
+    def compare(self, train: Tensor, heldout: Tensor) -> None:
+        """Look at the training set at any step. Augmentation may start to matter only once the model has learnt."""
+        if not self.differ and train.isfinite().all() and scores_higher(train, heldout):
+            self.differ, self._starts, self._window = True, [], None
 
     def resume(self, differ: bool) -> None:
         """Take the verdict so far from a checkpoint. A resumed epoch repeats samples, so there are no further looks."""

@@ -44,7 +44,9 @@ def calibrated_probe(trajectory: "Trajectory", loss_fn: LossFunction | None, see
     """Return a probe that has been tried on a training batch. A supplied loss that fails is the user's error."""
     data = trajectory.data
     recipe = Recipe(loss_fn, data.batch_size, sliceable=data.sliceable)
-    probe = Probe(trajectory.trainer, trajectory.space, recipe, trajectory.ranks, seed)
+    probe = Probe(
+        trajectory.trainer, trajectory.space, recipe, trajectory.ranks, seed, trajectory.fit.report.progress.count_pass
+    )
     try:
         probe.calibrate(piece)
     except Exception as error:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_CRITICAL_Z = 3.5
+_CRITICAL_Z = 3.2
 #: How many batches of a window must fall on the same side. One bad batch is a finding, not a different pipeline.
 _AGREEMENT = 0.75
 
@@ -24,3 +24,9 @@ def consistently_differ(ranks: Sequence[float], batch_size: int, heldout_size: i
     error = math.sqrt((math.pi / 2 / (len(ranks) * batch_size) + 1 / heldout_size) / 12)
     agreeing = sum((rank - 0.5) * shift > 0 for rank in ranks)
     return abs(shift) > _CRITICAL_Z * error and agreeing >= _AGREEMENT * len(ranks)
+
+
+def scores_higher(train: Tensor, heldout: Tensor) -> bool:
+    """Say whether the training set's losses rank above the held-out ones, which memorisation cannot explain."""
+    error = math.sqrt((1 / len(train) + 1 / len(heldout)) / 12)
+    return mean_rank(train, heldout.sort().values) - 0.5 > (_CRITICAL_Z + 0.5) * error

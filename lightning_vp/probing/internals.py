@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
@@ -48,6 +49,14 @@ def attach_copy(module: LightningModule, trainer: Trainer) -> None:
     module._trainer = trainer
     if module._compiler_ctx is not None:
         del module.forward, module.training_step
+
+
+def stand_at_first_batch(trainer: Trainer, module: LightningModule, optimizer: Optimizer, loader: Any) -> None:
+    """Make a new Trainer answer as it would at the start of a fit, without running any of the module's hooks."""
+    trainer.strategy.connect(module)
+    trainer._data_connector.attach_data(module, train_dataloaders=loader)
+    trainer.optimizers, trainer.training, trainer.fit_loop.max_epochs = [optimizer], True, -1
+    trainer.fit_loop._combined_loader, trainer.fit_loop.max_batches = CombinedLoader(loader), math.inf
 
 
 def unscales_in_step(optimizer: Optimizer) -> bool:

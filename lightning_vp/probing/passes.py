@@ -74,13 +74,21 @@ class Passes:
     """The loss and its gradient as pure functions of the weights. A piece gets the same dropout masks in every pass."""
 
     def __init__(
-        self, trainer: Trainer, space: ParameterSpace, sandbox: Sandbox, recipe: Recipe, ranks: Ranks, seed: int
+        self,
+        trainer: Trainer,
+        space: ParameterSpace,
+        sandbox: Sandbox,
+        recipe: Recipe,
+        ranks: Ranks,
+        seed: int,
+        on_pass: Callable[[], None],
     ) -> None:
         self.space, self.sandbox, self.recipe, self.ranks = space, sandbox, recipe, ranks
-        self._trainer, self._seed = trainer, seed
+        self._trainer, self._seed, self._on_pass = trainer, seed, on_pass
 
     def placed(self, piece: Piece, offset: Tensor | None = None, sign: float = 1.0) -> Any:
         """Rewind the sandbox to the weights W + sign·offset, and return a copy of the piece's batch on the device."""
+        self._on_pass()
         self.sandbox.rewind(seed_for(self._seed, piece.key, self.ranks.rank), offset, sign)
         batch = batches.widen(batches.clone(piece.data), self.sandbox.dtype)
         if piece.placed:

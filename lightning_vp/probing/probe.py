@@ -1,7 +1,7 @@
 """One module and one loss as a pure function of the weights."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 import torch
@@ -23,7 +23,16 @@ from lightning_vp.probing.terms import NotSeparable
 class Probe:
     """Opens sandboxes on the module, and remembers what trials have shown about its loss."""
 
-    def __init__(self, trainer: Trainer, space: ParameterSpace, recipe: Recipe, ranks: Ranks, seed: int) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        space: ParameterSpace,
+        recipe: Recipe,
+        ranks: Ranks,
+        seed: int,
+        on_pass: Callable[[], None],
+    ) -> None:
+        self._on_pass = on_pass
         self.space = space
         self.recipe = recipe
         self._trainer, self._ranks, self._seed = trainer, ranks, seed
@@ -36,7 +45,9 @@ class Probe:
         """Open a sandbox in the modes of training, or in eval mode, with random streams that depend on `step`."""
         mode = "train" if train else self.recipe.eval_mode
         with Sandbox.opened(self._trainer, self.space, mode, buffers, dtype) as sandbox:
-            yield Passes(self._trainer, self.space, sandbox, self.recipe, self._ranks, seed_for(self._seed, step))
+            yield Passes(
+                self._trainer, self.space, sandbox, self.recipe, self._ranks, seed_for(self._seed, step), self._on_pass
+            )
 
     def calibrate(self, piece: Piece) -> None:
         """Learn the recipe from a training batch. Raises the step's own error if it cannot be run in eval mode."""

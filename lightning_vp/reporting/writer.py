@@ -31,7 +31,8 @@ def _numbers(figures: Mapping[str, Figure]) -> dict[str, float]:
     return {tag: float(value) for tag, value in flat.items()}
 
 
-def _is_board(logger: object) -> bool:
+def is_board(logger: object) -> bool:
+    """Say whether `logger` is the TensorBoard logger of either of Lightning's packages."""
     return any(cls.__name__ == "TensorBoardLogger" for cls in type(logger).__mro__)
 
 
@@ -61,7 +62,7 @@ class Writer:
         if not self._trainer.is_global_zero:
             return []
         loggers: list[Any] = self._trainer.loggers
-        return [logger.experiment for logger in loggers if _is_board(logger)]
+        return [logger.experiment for logger in loggers if is_board(logger)]
 
     def log(self, step: int, figures: Mapping[str, Figure]) -> None:
         """Log `figures` at `step`."""
@@ -79,7 +80,7 @@ class Writer:
                 self.omitted[tag] += 1
         if fresh and self._trainer.is_global_zero:
             for logger in self._trainer.loggers:
-                shown = {tag: x for tag, x in fresh.items() if _is_board(logger) or not tag.startswith("vp_bands/")}
+                shown = {tag: x for tag, x in fresh.items() if is_board(logger) or not tag.startswith("vp_bands/")}
                 logger.log_metrics(shown, step=step)
 
     def histogram(self, tag: str, values: Tensor, step: int) -> None:

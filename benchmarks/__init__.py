@@ -1,0 +1,1 @@
+"""Speed and statistical benchmarks. `python -m benchmarks --help` lists them."""

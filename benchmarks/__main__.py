@@ -1,0 +1,59 @@
+"""Run the benchmarks that docs/performance.md and docs/calibration.md report. Each prints a Markdown table."""
+
+import importlib
+import platform
+import time
+from pathlib import Path
+
+import torch
+
+from examples import common
+
+SPEED = {
+    "overhead": "overhead.whole_fits",
+    "models": "overhead.other_models",
+    "idle": "overhead.idle_steps",
+    "measurement": "measurements.against_bare_work",
+    "schedules": "measurements.five_schedules",
+    "features": "measurements.features",
+    "skipping": "skipping.cost",
+    "sensitivity": "estimators.output_sensitivity",
+    "trace": "estimators.hessian_trace",
+    "noise": "estimators.gradient_noise",
+    "rate": "estimators.rate_function",
+    "memory": "footprint.memory",
+    "scaling": "footprint.scaling",
+    "interfaces": "footprint.interfaces",
+}
+CALIBRATION = {
+    "tails": "false_alarms.known_distributions",
+    "epochs": "false_alarms.first_epochs",
+    "onset": "detection.onset",
+    "pipelines": "detection.pipelines",
+    "labels": "detection.wrong_labels",
+    "screening": "skipping.missed_skips",
+}
+GROUPS = {"speed": SPEED, "calibration": CALIBRATION}
+
+
+def main() -> None:
+    parser = common.arguments(__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(GROUPS | SPEED | CALIBRATION)} (default: speed)")
+    parser.add_argument("--losses", type=Path, help="an .npz file with `heldout_losses`, one row a model, for `tails`")
+    options = parser.parse_args()
+    names = [name for given in options.names or ["speed"] for name in GROUPS.get(given, [given])]
+    if unknown := set(names) - {*SPEED, *CALIBRATION}:
+        parser.error(f"there is no benchmark named {', '.join(sorted(unknown))}")
+    options.fashion = common.fashion_mnist(options.data)
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU"
+    print(f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    for name in names:
+        module, function = (SPEED | CALIBRATION)[name].split(".")
+        benchmark, began = getattr(importlib.import_module(f"benchmarks.{module}"), function), time.perf_counter()
+        print(f"## {name}\n\n{benchmark.__doc__}\n", flush=True)
+        benchmark(options)
+        print(f"({time.perf_counter() - began:.0f} s)\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

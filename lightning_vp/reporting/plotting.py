@@ -1,0 +1,70 @@
+"""The look of every figure: Okabe and Ito's colours, which colour-blind readers can tell apart, and line styles."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from lightning_vp.reporting.reading import Curve, band_tags
+
+Curves = Mapping[str, Curve]
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_STYLES = list(itertools.product("os^v", COLOURS))
+
+
+def literal(text: str) -> str:
+    """Keep Matplotlib from reading a user's name as mathematics, or hiding it for a leading underscore."""
+    return text.replace("$", r"\$").replace("_", " _", text.startswith("_"))
+
+
+def panel(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
+    """Return a figure with one labelled plot. Its margins are fixed, since fitting them doubles the time to draw."""
+    figure = Figure(figsize=(5.2, 3.6), dpi=100)
+    axes = figure.add_axes((0.18, 0.14, 0.79, 0.77))
+    axes.set_title(literal(title), fontsize=11, y=1.0)
+    label(axes, x_label, y_label)
+    return figure, axes
+
+
+def label(axes: Axes, x_label: str, y_label: str) -> None:
+    """Name the axes, and thin out their ticks."""
+    axes.set(xlabel=literal(x_label), ylabel=literal(y_label))
+    axes.spines[["top", "right"]].set_visible(False)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set(major_locator=MaxNLocator(4), major_formatter=FuncFormatter(lambda x, _: f"{x:,.5g}"))
+
+
+def logarithmic(axes: Axes, which: str, values: Sequence[float]) -> None:
+    """Give an axis a log scale if its non-zero `values` are positive and span more than a decade."""
+    values = [value for value in values if value]
+    if values and min(values) > 0 and max(values) > 20 * min(values):
+        getattr(axes, f"set_{which}scale")("log", nonpositive="mask")
+        getattr(axes, f"{which}axis").set(
+            major_locator=LogLocator(numticks=5),
+            minor_locator=NullLocator(),
+            major_formatter=FuncFormatter(lambda x, _: f"{x:g}"),
+        )
+
+
+def line(axes: Axes, x: Any, y: Any, name: str, style: int, dashes: str = "-") -> str:
+    """Draw one curve in the given style, and return its colour."""
+    marker, colour = _STYLES[style % len(_STYLES)]
+    axes.plot(x, y, dashes, color=colour, marker=marker if len(x) <= 40 else None, markersize=3, label=literal(name))
+    return colour
+
+
+def curve(axes: Axes, curves: Curves, tag: str, name: str, style: int, dashes: str = "-") -> None:
+    """Draw a tag's curve, with its 95% band if it has a narrow enough one to be read."""
+    colour, edges = line(axes, *curves[tag], name, style, dashes), band_tags(tag)
+    if edges and all(edge in curves and curves[edge].steps == curves[tag].steps for edge in edges):
+        lower, upper = (curves[edge].values for edge in edges)
+        if max(high - low for low, high in zip(lower, upper, strict=True)) < 4 * max(map(abs, curves[tag].values)):
+            axes.fill_between(curves[tag].steps, lower, upper, color=colour, alpha=0.15, linewidth=0)
+
+
+def legend(axes: Axes) -> None:
+    """Add a compact legend."""
+    axes.legend(fontsize=7.5, framealpha=0.6, ncols=1 + (len(axes.lines) > 6))

@@ -1,0 +1,149 @@
+"""The dashboard, the run card, and the calls that read runs back."""
+
+import math
+import re
+from pathlib import Path
+
+import markdown
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import DataLoader
+
+import lightning_vp as vp
+from lightning_vp.reporting import findings, progress
+from lightning_vp.reporting.layout import layout_for
+from lightning_vp.reporting.run_card import as_text
+from lightning_vp.reporting.writer import Writer
+from tests import algebra
+from tests.harness import assert_identical
+from tests.models import Model, blob_loaders, blobs, least_squares, mlp, regression
+
+DEFAULT_FIGURES = {
+    "1_perturbation_scale",
+    "2_gradient_deviation",
+    "3_gradient_sensitivity",
+    "5_flatness",
+    "7_summary_against_gap",
+    "8_terms",
+    "loss_distribution",
+    "rate_function",
+    "abnormality_law",
+}
+ODD_NAME = "_a.b* <i>$x^$ [1](2) |{}"
+
+
+def events(result):
+    return EventAccumulator(result.trainer.logger.log_dir, {"histograms": 0}).Reload()
+
+
+def figure_names(result):
+    return {tag.removeprefix("vp_figures/") for tag in events(result).Tags()["images"]}
+
+
+def test_the_default_dashboard(fit, capsys):
+    result = fit(Model(mlp()), vp.diagnostics(every_n_steps=2), *blob_loaders(), max_steps=4, figures=True)
+    assert figure_names(result) == DEFAULT_FIGURES
+    histogram = events(result).Histograms("vp_losses/heldout")[-1].histogram_value
+    assert histogram.num == sum(histogram.bucket) == 128
+    assert histogram.sum / 128 == pytest.approx(result.last("vp_loss/heldout"))
+    assert "custom_scalars__config__" in events(result).Tags()["tensors"]
+    assert "There is no sign of memorisation" in capsys.readouterr().out
+
+
+def test_optional_figures_and_names_that_look_like_markup(fit):
+    callbacks = [
+        vp.PredictableCovariance({ODD_NAME: vp.AdamLike()}, scales=[2]),
+        vp.GradientProxies(by_layer=True),
+        vp.OutputSensitivity(curvature=True),
+        vp.BatchAbnormality(),
+    ]
+    result = fit(Model(mlp()), callbacks, *blob_loaders(), max_steps=3, figures=True)
+    assert figure_names(result) == DEFAULT_FIGURES | {"4_covariance_cost", "6_curvature", "trade_off", "layers"}
+    html = markdown.markdown(result.card, extensions=["tables"])
+    assert not re.search("<(i|em|a) ?", html)
+    assert f"Schedule {as_text(ODD_NAME)}" in result.card
+    kind, patterns = layout_for(result.tags)["2. Is the minimum sharp?"]["Sharpness"]
+    matched = {tag for tag in result.tags for pattern in patterns if re.match(pattern, tag)}
+    assert (kind, matched) == ("Multiline", {f"vp_sharpness/{ODD_NAME}", f"vp_sharpness/{ODD_NAME}_x2"})
+
+
+def test_another_logger_gets_files(fit, tmp_path):
+    logger = CSVLogger(tmp_path / "runs [a]*")
+    fit(Model(mlp()), vp.diagnostics(), *blob_loaders(), max_steps=3, logger=logger, figures=True)
+    folder = Path(logger.log_dir, "lightning_vp")
+    assert {path.stem for path in folder.glob("*.png") if path.read_bytes()[1:4] == b"PNG"} == DEFAULT_FIGURES
+    assert "### Findings" in (folder / "run_card.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("values", [[], [math.nan], [math.inf, 1.0], [2.0, 2.0], [1e300]])
+def test_histograms_of_unusable_input(fit, values):
+    result = fit(Model(mlp()), [], *blob_loaders(), max_steps=1)
+    Writer(result.trainer).histogram("h", torch.tensor(values, dtype=torch.float64), 0)
+    result.trainer.logger.finalize("success")
+    finite = sum(abs(value) < 1e38 for value in values)
+    assert events(result).Tags()["histograms"] == ["h"] * bool(finite)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_long_measurement_shows_progress_only_beside_a_progress_bar(fit, capsys, monkeypatch, enabled):
+    monkeypatch.setattr(progress, "_FIRST_AFTER", 0.0)
+    fit(Model(mlp()), vp.diagnostics(every_n_steps=2), *blob_loaders(), max_steps=2, enable_progress_bar=enabled)
+    assert ("measuring step 1:" in capsys.readouterr().out) == enabled
+
+
+@pytest.mark.parametrize(("last", "verdict"), [(1.1, "shows no clear change"), (2.0, "rose"), (0.2, "fell")])
+def test_a_trend_is_claimed_only_where_the_bands_are_apart(last, verdict):
+    offsets = {"vp_sharpness/s": 0, "vp_bands/sharpness/s/lower": -0.1, "vp_bands/sharpness/s/upper": 0.1}
+    curves = {tag: vp.Curve([0, 1, 2], [1 + x, 1 + x, last + x]) for tag, x in offsets.items()}
+    (sentence,) = findings.sharpness(curves)
+    assert f"is {last:.3g} ± 0.1 (95%), and {verdict}" in sentence
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(14, "No more batches"), (60, "Some data looks bad")])
+def test_bad_data_is_claimed_only_beyond_chance(count, verdict):
+    assert findings.bad_batches({"vp_watch/count": vp.Curve([0], [count])}, 10_000, 1e-3)[0].startswith(verdict)
+
+
+def test_comparing_runs(fit, tmp_path):
+    first, second = (fit(Model(mlp(width)), vp.diagnostics(), *blob_loaders(), max_steps=3) for width in (4, 8))
+    figure = vp.compare_runs({"narrow": first.trainer.logger.log_dir, ODD_NAME: second.run})
+    assert [axes.get_ylabel() for axes in figure.axes] == ["loss/gap", "abnormality/dataset", "sharpness/isotropic"]
+    assert [list(line.get_ydata()) for line in figure.axes[0].lines] == [
+        list(r["vp_loss/gap"].values()) for r in (first, second)
+    ]
+    assert len(figure.legends[0].texts) == 2
+    figure.savefig(tmp_path / "comparison.pdf")
+    with pytest.raises(ValueError, match=r"No run has the tag 'typo'.*vp_loss/gap"):
+        vp.compare_runs([first.trainer.logger.log_dir], ["typo"])
+    with pytest.raises(FileNotFoundError, match=r"Pass one run's folder, such as .*version_0"):
+        vp.read_run(Path(first.trainer.logger.log_dir).parent)
+
+
+def test_diagnosing_a_module_without_fitting_it():
+    module, train, heldout = least_squares(), regression(64, 1), regression(64, 2, scale=1.5)
+    module.freeze()
+    before = [torch.get_rng_state(), [p.clone() for p in module.parameters()], sorted(vars(module))]
+    figures = vp.diagnose(
+        module, DataLoader(train, 16, shuffle=True), DataLoader(heldout, 16), sigma=0.1, draws=30, train_samples=64
+    )
+    assert_identical(before, [torch.get_rng_state(), list(module.parameters()), sorted(vars(module))])
+    assert (module.training, module.net.weight.requires_grad) == (False, False)
+    weights = torch.cat([module.net.weight[0], module.net.bias]).numpy()
+    train, heldout = algebra.Quadratic(*train.tensors), algebra.Quadratic(*heldout.tensors)
+    expected = algebra.abnormality(heldout.losses(weights), train.losses(weights).mean())
+    assert figures["vp_abnormality/dataset"] == pytest.approx(expected, rel=1e-5)
+    assert figures["vp_hessian/top_eigenvalue"] == pytest.approx(np.linalg.eigvalsh(train.hessian)[-1], rel=1e-4)
+    error = 4 * figures["vp_curvature/isotropic/train/stderr"]
+    assert figures["vp_curvature/isotropic/train"] == pytest.approx(0.01 * train.hessian.trace(), abs=error)
+
+
+def test_diagnosing_a_checkpoint(fit, tmp_path):
+    trained = fit(Model(mlp(norm=True)), [vp.BatchAbnormality()], *blob_loaders(), max_steps=5)
+    trained.trainer.save_checkpoint(tmp_path / "trained.ckpt")
+    module = Model(mlp(norm=True))
+    figures = vp.diagnose(module, DataLoader(blobs(96, 1), 16), blob_loaders()[1], ckpt_path=tmp_path / "trained.ckpt")
+    assert figures["vp_loss/gap"] == pytest.approx(trained.last("vp_loss/gap"), rel=1e-4)
+    assert_identical(module.state_dict(), Model(mlp(norm=True)).state_dict())
