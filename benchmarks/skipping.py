@@ -59,12 +59,12 @@ class _Exact(L.Callback):
 
 
 def missed_skips(options) -> None:
-    """Screened decisions against the paper's rule at the same weights, over 3,000 steps."""
+    """Screened decisions against the paper's rule at the same weights, over 2,000 steps."""
     rows = []
-    for size, threshold in ((5_000, 1e-3), (20_000, 1e-2), (57_500, 0.1)):
+    for size, threshold in ((5_000, 1e-3), (10_000, 1e-2), (57_500, 0.3)):
         module, train, heldout = _setting(options, size)
         skip = vp.SkipSGD(heldout=common.loader(heldout, 250), threshold=threshold, patience=10**6)
-        common.fit(module, train, [exact := _Exact(skip, heldout), skip], max_steps=3000)
+        common.fit(module, train, [exact := _Exact(skip, heldout), skip], max_steps=2000)
         counts = [exact.outcomes.count(outcome) for outcome in ((True, True), (True, False), (False, True))]
         rows.append([f"{size:,}", threshold, *counts])
     common.print_table(["Training set", "Threshold", "Skipped", "Missed", "Wrongly skipped"], rows)

@@ -16,11 +16,17 @@ costs = st.lists(st.floats(0.01, 60), min_size=1, max_size=4).map(
 )
 
 
+def due_steps(cadence, name, end):
+    step = -1
+    while (step := cadence.next_due(name, step + 1)) < end:
+        yield step
+
+
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(costs, st.integers(1, 20_000), st.floats(0.01, 0.3))
 def test_the_budget_is_kept_unless_that_would_leave_fewer_than_five_points(costs, planned, budget):
     cadence = Cadence(costs, budget, planned, may_stop_early=False)
-    steps = {name: {step for step in range(planned) if cadence.due(name, step)} for name in costs}
+    steps = {name: set(due_steps(cadence, name, planned)) for name in costs}
     dearest = steps[max(costs, key=costs.get)]
     assert len(dearest) >= min(5, planned)
     assert all(dearest <= others for others in steps.values())
@@ -30,7 +36,7 @@ def test_the_budget_is_kept_unless_that_would_leave_fewer_than_five_points(costs
 
 def test_an_open_ended_fit_is_measured_densely_at_first_and_then_within_budget():
     cadence = Cadence({"cheap": 2.0, "dear": 20.0}, 0.05, None, may_stop_early=True)
-    cheap, dear = ([step for step in range(100_000) if cadence.due(name, step)] for name in ("cheap", "dear"))
+    cheap, dear = (list(due_steps(cadence, name, 100_000)) for name in ("cheap", "dear"))
     assert dear[4] <= 16
     assert len(cheap) > 4 * len(dear)
     assert 0.04 < (2 * len(cheap) + 20 * len(dear)) / 100_000 <= 0.05

@@ -158,6 +158,15 @@ def test_equal_losses_at_initialisation_do_not_hide_a_wrong_split(fit):
     assert "vp_abnormality/batch" not in result.tags
 
 
+def test_a_loss_that_gains_a_term_during_the_fit(fit):
+    def loss(module, out, y):
+        return F.cross_entropy(out, y) + out.square().mean() if module.global_step > 1 else F.cross_entropy(out, y)
+
+    result, (x, y) = fit_loss(fit, loss, [vp.BatchAbnormality(every_n_steps=1)]), blobs(B, 2).tensors
+    expected = none(result.module.net(x), y) + result.module.net(x).square().mean(1)
+    assert result.last("vp_loss/heldout_variance") == pytest.approx(expected.var(correction=0).item(), rel=1e-4)
+
+
 def test_a_supplied_loss_replaces_the_step(fit):
     steps = []
 

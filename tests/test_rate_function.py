@@ -59,6 +59,15 @@ def test_against_mpmath(kind, fraction):
     assert rate.inverse(value).item() == pytest.approx(a, rel=1e-7)
 
 
+@pytest.mark.parametrize("decades", [1, 12])
+def test_many_points_at_once_equal_one_at_a_time(decades):
+    rate = vp.RateFunction(10 ** np.random.default_rng(0).uniform(1 - decades, 1, 500))
+    means = rate.losses.quantile(torch.linspace(0.001, 0.999, 300, dtype=torch.float64))
+    alphas = rate.abnormality(means)
+    torch.testing.assert_close(alphas[::7], torch.stack([rate.abnormality(x) for x in means[::7]]), rtol=1e-10, atol=0)
+    torch.testing.assert_close(rate.inverse(alphas), rate.mean - means, rtol=1e-8, atol=1e-12)
+
+
 def test_bernoulli_is_a_kl_divergence():
     rate, q = vp.RateFunction([1.0] * 3 + [0.0] * 7), torch.tensor([0.0, 0.01, 0.2, 0.3, 0.6, 1.0], dtype=torch.float64)
     divergence = torch.xlogy(q, q / 0.3) + torch.xlogy(1 - q, (1 - q) / 0.7)

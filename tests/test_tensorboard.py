@@ -54,7 +54,7 @@ def test_every_tab_has_content(address, tmp_path):
         tab("histograms", "vz-histogram-timeseries path.outline")
         images = tab("images", "tf-image-loader img")
         expect(images).to_have_count(10)
-        expect(images.first).to_have_js_property("naturalWidth", 520)
+        expect(images.first).to_have_js_property("naturalWidth", 660)
 
         tab("custom_scalars", "tf-custom-scalar-multi-line-chart-card path")
         for question in ("memorising, and since when?", "minimum sharp?", "data bad?"):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_vp.callbacks.base import Diagnostic
 from lightning_vp.callbacks.by_layer import by_layer
 from lightning_vp.callbacks.inputs import Sample, note_if_unsplit
-from lightning_vp.callbacks.meter import Meter, SetupError
+from lightning_vp.callbacks.meter import GRADIENT, Meter, SetupError
 from lightning_vp.callbacks.moment import Moment, PendingUpdate, Terms
 from lightning_vp.core import checks
 from lightning_vp.core.estimate import Estimate
@@ -31,7 +31,7 @@ class GradientProxies(Diagnostic):
 
     With ḡ the held-out gradient and ‖x‖² = xᵀΣ_t⁻¹x, it logs the deviation ‖G − ḡ‖² [221], the fluctuation between
     sub-batches [225] and the sensitivity E‖ḡ(W+ζ) − ḡ(W)‖² [227], with the gradient noise scale and the information.
-    A measurement costs 1 + 2·(1 + draws·schedules) training steps by default, and holds six parameter-sized vectors.
+    A measurement makes 1 + 2·(1 + draws·schedules) gradient passes by default, and holds six parameter-sized vectors.
 
     Args:
         draws: how many ζ ~ N(0, Σ_{1:t}) the sensitivity is averaged over.
@@ -93,7 +93,7 @@ class _GradientMeter(Meter):
         modules = trajectory.trainer.lightning_module.modules()
         self._least = 2 if any("BatchNorm" in type(m).__name__ or isinstance(m, nn.BatchNorm1d) for m in modules) else 1
         perturbed = callback.draws * trajectory.geometry_count
-        self.cost = 1 + self._heldout.steps * (1 + perturbed) + perturbed * trajectory.data.draw_cost
+        self.cost = GRADIENT * (1 + self._heldout.steps * (1 + perturbed)) + perturbed * trajectory.data.draw_cost
 
     def _check_reach(self) -> None:
         update = self._trajectory.first_update

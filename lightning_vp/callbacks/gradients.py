@@ -16,7 +16,7 @@ from lightning_vp.probing import batches, internals
 
 def trained_count(optimizer: Optimizer) -> int:
     """Return how many tensors the optimizer can move. A change shows that some were frozen or unfrozen."""
-    return sum(p.requires_grad for group in optimizer.param_groups for p in group["params"])
+    return len([p for group in optimizer.param_groups for p in group["params"] if p.requires_grad])
 
 
 def space_of(trainer: Trainer, optimizer: Optimizer, ranks: Ranks, known: Sequence[str]) -> ParameterSpace:
@@ -56,10 +56,11 @@ def pending_update(
 
     local = [(batch, data.count(batch)) for batch in capture.batches]
     pieces = batches.deal(local, local[0], ranks, ("batch",), placed=True) if local else []
-    rates = [_rate(group.get("lr")) for group in optimizer.param_groups]
+    rates = learning_rates(optimizer)
     return PendingUpdate(norm, gradient, [g is not None for g in gradients], rates, pieces, capture.origins, loss)
 
 
-def _rate(lr: Tensor | float | None) -> Tensor | float:
-    """Return a learning rate that later steps cannot change. An optimizer that sets its own step size has none."""
-    return lr.clone() if isinstance(lr, Tensor) else float("nan") if lr is None else lr
+def learning_rates(optimizer: Optimizer) -> list[Tensor | float]:
+    """Return rates that later steps cannot change. An optimizer that sets its own step size has none, so NaN."""
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    return [lr.clone() if isinstance(lr, Tensor) else float("nan") if lr is None else lr for lr in rates]

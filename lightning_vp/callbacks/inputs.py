@@ -50,7 +50,7 @@ class Sample:
 
     @property
     def steps(self) -> float:
-        """What a forward and backward pass over it costs, in training steps."""
+        """Its size, in updates."""
         return sum(map(len, self.parts)) / self._trajectory.trainer.accumulate_grad_batches
 
     def _try(self, user: str) -> bool:

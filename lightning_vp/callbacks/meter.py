@@ -4,8 +4,8 @@ from typing import Any
 
 from lightning_vp.callbacks.moment import Moment
 
-#: The cost of a forward pass over one training batch, in training steps.
-FORWARD = 0.3
+#: The cost of a probe's passes over one training batch, in training steps. A step also loads, logs and updates.
+FORWARD, GRADIENT = 0.27, 0.9
 #: The cost of a Hessian product, its share of the graph included.
 HESSIAN_PRODUCT = 3.0
 

@@ -23,6 +23,8 @@ class Noises:
 
     Attributes:
         unbroken: the reported names whose schedule has seen every update of the run.
+        constant: whether no schedule needs to see an update.
+        needs_batches: whether a schedule reads the training batches.
     """
 
     def __init__(
@@ -54,6 +56,9 @@ class Noises:
                 if self._resume(key, saved):
                     self.unbroken |= group.keys()
 
+        self.constant = all(noise.constant for noise in self._noises.values())
+        self.needs_batches = any(noise.track.schedule.needs_hessian for noise in self._noises.values())
+
     def _ghost(self, callback: "PredictableCovariance", name: str, reference: Schedule) -> GhostTrajectory | None:
         if not isinstance(reference, Ghost):
             return None
@@ -77,18 +82,15 @@ class Noises:
             noise.load_state_dict(entry["state"], saved["dimension"])
             whole = entry["unbroken"]
         else:
-            whole = step == 0 or noise.catch_up(step)
+            whole = step == 0 or noise.constant
+            if step and whole:
+                noise.repeat(self._trajectory.space.scalar(step))
         if not whole:
             self._trajectory.card.omit(
                 f"The schedule {key!r} was added part of the way through the run, so its Σ_{{1:t}} counts only the "
                 "updates since then, and its information and bound are left out."
             )
         return whole
-
-    @property
-    def needs_batches(self) -> bool:
-        """Whether a schedule reads the training batches."""
-        return any(noise.track.schedule.needs_hessian for noise in self._noises.values())
 
     def _each(self, action: Callable[[VirtualNoise], object]) -> None:
         for key, noise in list(self._noises.items()):
@@ -111,6 +113,10 @@ class Noises:
     def advance(self, update: Update, applied: Tensor) -> None:
         """Move every schedule past an update."""
         self._each(lambda noise: noise.advance(update, applied))
+
+    def repeat(self, updates: Tensor) -> None:
+        """Move constant schedules past a number of applied updates."""
+        self._each(lambda noise: noise.repeat(updates))
 
     def settle(self) -> None:
         """Tell every schedule that the weights have moved."""

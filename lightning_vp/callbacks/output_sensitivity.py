@@ -125,7 +125,7 @@ class _OutputMeter(Meter):
 
         def quadratic(pieces: list[Piece], index: int) -> Callable[[Tensor], Tensor]:
             product = hessian_product(passes, pieces[index], self._method)
-            return lambda zeta: self._space.sums(product(zeta).mul_(zeta))
+            return lambda zeta: self._space.dots(product(zeta), zeta)
 
         # Tr(HΣ) is linear in Σ, so the scales of one schedule share its products.
         bases = {id(geometry.accumulated): geometry for geometry in reversed(moment.geometries)}

@@ -30,7 +30,7 @@ class Plan:
     """Says which meters are due. A measurement whose step passes without an update is owed to the next update."""
 
     def __init__(
-        self, trainer: Trainer, costs: Mapping[str, float], periods: Mapping[str, int | None], budget: float
+        self, trainer: Trainer, costs: Mapping[str, float], periods: Mapping[str, int | None], budget: float, step: int
     ) -> None:
         self._periods, self._costs, self._budget = periods, costs, budget
         self._planned = planned_steps(trainer)
@@ -38,14 +38,21 @@ class Plan:
         self._cadence = Cadence(paced, budget, self._planned, _may_stop_early(trainer))
         self.owed: set[str] = set()
         self._spent = 0.0
+        self._upcoming = {name: self._next_due(name, step) for name in costs}
+
+    def _next_due(self, name: str, step: int) -> int:
+        if period := self._periods[name]:
+            return step + -(step + 1) % period
+        due = self._cadence.next_due(name, step)
+        # The measurement at the final weights takes the place of one just before them.
+        return self._next_due(name, due + 1) if name == "OutputSensitivity" and due + 1 == self._planned else due
 
     def reach(self, step: int) -> None:
         """Add the meters that are due at `step` to `owed`."""
-        for name, period in self._periods.items():
-            # The measurement at the final weights takes the place of one just before them.
-            superseded = name == "OutputSensitivity" and step + 1 == self._planned
-            if (step + 1) % period == 0 if period else self._cadence.due(name, step) and not superseded:
+        for name, due in self._upcoming.items():
+            if due <= step:
                 self.owed.add(name)
+                self._upcoming[name] = self._next_due(name, step + 1)
 
     def paid(self, name: str) -> None:
         """Count one measurement."""
@@ -55,8 +62,9 @@ class Plan:
 
     def describe(self, steps: int) -> str:
         """Say what the default cadence has cost over `steps` updates."""
+        each = f"Measuring everything once counts as {sum(self._costs.values()):.1f} training steps. "
         if all(self._periods.values()):
-            return "set by every_n_steps"
+            return each + "The steps are set by every_n_steps"
         share = self._spent / max(steps, 1)
-        text = f"{share:.1%} of training by the count of passes, against a budget of {self._budget:.1%}"
+        text = each + f"That came to {share:.1%} of training, against a budget of {self._budget:.1%}"
         return text + (". It is over budget because a short fit still gets five measurements" * (share > self._budget))

@@ -19,13 +19,17 @@ class Sums:
 
     def __init__(self, trajectory: "Trajectory", sub_gaussian: float | None, saved: dict[str, Any] | None) -> None:
         self._trajectory, self._sub_gaussian = trajectory, sub_gaussian
-        self._information = InformationSums(trajectory.space.device, trajectory.step)
+        self.information = InformationSums(trajectory.space.device, trajectory.step)
         self._coverage = Coverage(trajectory)
         self._summary: dict[str, float] = {}
         self._unpublished: dict[str, Tensor] = {}
         self._complete = set(trajectory.noises.unbroken if trajectory.noises else ())
+        trajectory.card.facts["Sums"] = (
+            "They use the deviation from the held-out gradient and the sensitivity, in the reference geometry: as the "
+            "paper has them in the summary, and debiased in the information and the bound. None is a certificate"
+        )
         if saved:
-            self._information.load_state_dict(saved["information"])
+            self.information.load_state_dict(saved["information"])
             self._summary = dict(saved["summary"])
             self._coverage.not_sgd, self._coverage.uncovered = saved["not_sgd"], saved["uncovered"]
         if trajectory.step:
@@ -36,11 +40,6 @@ class Sums:
                     f"The information and the bound of {', '.join(map(repr, sorted(late)))} are left out: they sum "
                     "over all updates, and the run was not measured from its start."
                 )
-
-    def record(self, moment: Moment) -> None:
-        """Count an update, measured or not."""
-        if moment.update is not None:
-            self._information.record(moment.step, moment.update.rates, moment.applied)
 
     def measure(self, moment: Moment) -> None:
         """Add the moment's terms, and work out the sums. They are published once the update has been seen."""
@@ -66,7 +65,7 @@ class Sums:
                 deviation, sensitivity = terms.debiased
                 matrices[name] = deviation.reference.by_group, sensitivity.reference.by_group
                 matrices[f"{name}/own"] = deviation.own.by_group, sensitivity.own.by_group
-        self._information.measure(moment.step, matrices)
+        self.information.measure(moment.step, matrices)
 
     def _constant(self, moment: Moment) -> Tensor | None:
         """Return R, where the bound applies."""
@@ -85,7 +84,7 @@ class Sums:
         penalty = moment.penalties.get(name)
         if penalty is not None and name in self._summary:
             figures[f"vp_summary/{name}"] = penalty + self._summary[name]
-        if name not in self._complete or (gradient_terms := self._information.total(name)) is None:
+        if name not in self._complete or (gradient_terms := self.information.total(name)) is None:
             return
         cost = geometry.total_cost + torch.where(moment.applied, geometry.cost, 0.0)
         figures[f"vp_information/{name}"] = gradient_terms + cost
@@ -93,7 +92,7 @@ class Sums:
         if penalty is None or sub_gaussian is None or samples is None:
             return
         figures[f"vp_bound/{name}"] = generalization_bound(gradient_terms + cost, sub_gaussian, samples, penalty)
-        own = self._information.total(f"{name}/own")
+        own = self.information.total(f"{name}/own")
         if geometry.kappa is not None and own is not None:
             comparable = geometry.kappa * own + cost
             figures[f"vp_bound/{name}/comparable"] = generalization_bound(comparable, sub_gaussian, samples, penalty)
@@ -119,7 +118,7 @@ class Sums:
     def state_dict(self) -> dict[str, Any]:
         """Return the sums in plain containers."""
         return {
-            "information": self._information.state_dict(),
+            "information": self.information.state_dict(),
             "summary": dict(self._summary),
             "complete": sorted(self._complete),
             "not_sgd": self._coverage.not_sgd,

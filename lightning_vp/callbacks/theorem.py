@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_vp.callbacks import refusals
 from lightning_vp.callbacks.moment import Moment
+from lightning_vp.core.space import storage_of
 
 if TYPE_CHECKING:
     from lightning_vp.callbacks.trajectory import Trajectory
@@ -40,7 +41,8 @@ class Coverage:
             for part, group in zip(space.split(expected), space.groups, strict=True):
                 part *= -float(update.rates[group])
             length = space.norm(expected)
-            self._expected = expected.add_(space.weights()), length
+            torch._foreach_add_(space.split(expected), [storage_of(p) for p in space.parameters])
+            self._expected = expected, length
 
     def verify(self) -> None:
         """Compare the weights after the update with plain SGD's. This finds hooks that clip, mask or project."""
@@ -48,7 +50,8 @@ class Coverage:
             return
         (expected, length), self._expected, space = self._expected, None, self._trajectory.space
         rounding = max(torch.finfo(p.dtype).eps for p in space.parameters) * (space.norm(expected) + length)
-        if space.norm(expected.sub_(space.weights())) > 1e-3 * length + 2 * rounding:
+        torch._foreach_sub_(space.split(expected), [storage_of(p) for p in space.parameters])
+        if space.norm(expected) > 1e-3 * length + 2 * rounding:
             self.not_sgd = "the weights were seen to move by something other than ηG"
 
     def _departure(self) -> str | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_vp.callbacks import gradients, probes, refusals
+from lightning_vp.callbacks.backlog import LONGEST_BACKLOG, Backlog
 from lightning_vp.callbacks.base import Diagnostic
 from lightning_vp.callbacks.meter import Meter, SetupError
 from lightning_vp.callbacks.moment import Moment, PendingUpdate
@@ -50,6 +51,7 @@ class Trajectory:
         self._probes: dict[LossFunction | None, Probe] = {}
         self._sums: Sums | None = None
         self._unreported: Moment | None = None
+        self._backlog = Backlog(self.space)
         self._last_step, self._epoch = -1, self.trainer.current_epoch
         self._build(saved or {})
         self.first_update = None
@@ -71,7 +73,9 @@ class Trajectory:
             self._sums = Sums(self, by_name["GradientProxies"].sub_gaussian, saved.get("sums"))
         costs = {name: meter.cost for name, meter in self.meters.items()}
         periods = {name: by_name[name].every_n_steps for name in self.meters}
-        self.plan = Plan(self.trainer, costs, periods, self.callbacks[0].budget / len(self.trainer.optimizers))
+        self.plan = Plan(
+            self.trainer, costs, periods, self.callbacks[0].budget / len(self.trainer.optimizers), self.step
+        )
         self.plan.reach(self.step)
 
     def _add_meter(self, name: str, callback: Diagnostic, saved: dict[str, Any]) -> None:
@@ -123,16 +127,23 @@ class Trajectory:
 
     def needs_batches(self, step: int) -> bool:
         """Say whether the update at `step` must be kept for a callback or a schedule."""
-        if any(self.meters[name].cost > Meter.cost for name in self.plan.owed & self.meters.keys()):
-            return True
-        return any(meter.observes(step) for meter in self.meters.values()) or bool(
-            self.noises and self.noises.needs_batches
-        )
+        for name, meter in self.meters.items():
+            if meter.observes(step) or (name in self.plan.owed and meter.cost > Meter.cost):
+                return True
+        return self.noises is not None and self.noises.needs_batches
 
     def before_update(self, step: int, forced: Collection[str]) -> bool:
         """Decide, measure and advance the schedules. Return whether the update is to be skipped."""
         self.after_update()
-        update, self._epoch = self._pending_update(), self.trainer.current_epoch
+        self._epoch = self.trainer.current_epoch
+        if not (self.fit.capture.batches or self.plan.owed) and (self.noises is None or self.noises.constant):
+            if self.noises:
+                self._backlog.add(step, gradients.learning_rates(self.optimizer))
+            if len(self._backlog) >= LONGEST_BACKLOG:
+                self._clear_backlog()
+            return False
+        self._clear_backlog()
+        update = self._pending_update()
         moment = Moment(step, self._epoch, update, self.fit.capture.buffers, update.norm.isfinite())
         # Under manual optimization an optimizer may step twice in one batch, and the axis has room for one of them.
         first, self._last_step = step != self._last_step, step
@@ -143,7 +154,7 @@ class Trajectory:
                     if meter.observes(step):
                         self._guarded(name, partial(meter.observe, moment), meter.essential)
             if self._sums:
-                self._sums.record(moment)
+                self._sums.information.record([step], [update.rates], moment.applied)
             if first:
                 self._measure(moment, {*self.plan.owed, *forced})
             moment.close()
@@ -156,6 +167,13 @@ class Trajectory:
         moment.update = None  # or it would keep the gradients alive
         self._unreported = moment
         return moment.skipped
+
+    def _clear_backlog(self) -> None:
+        if self._backlog and self.noises:
+            steps, rates, applied = self._backlog.drain()
+            self.noises.repeat(applied.sum())
+            if self._sums:
+                self._sums.information.record(steps, rates, applied)
 
     def _settle_probes(self, piece: Piece) -> None:
         for probe in self._probes.values():
@@ -175,6 +193,7 @@ class Trajectory:
 
     def _measure(self, moment: Moment, names: Collection[str]) -> None:
         due = [name for name in self.meters if name in names]
+        self.plan.owed &= self.meters.keys()
         if not due:
             return
         moment.geometries = self.noises.geometries(moment.step) if self.noises else []
@@ -189,14 +208,15 @@ class Trajectory:
 
     def after_update(self) -> None:
         """Report on the update that has just been made."""
-        if self.noises:
-            self.noises.settle()
         moment, self._unreported = self._unreported, None
         if moment is not None:
+            if self.noises:
+                self.noises.settle()
             self._report(moment)
 
     def measure_at_rest(self, step: int, names: Collection[str] | None = None) -> None:
         """Measure the current weights, with the named callbacks or all that can."""
+        self._clear_backlog()
         moment = Moment(step, self._epoch, None, None, torch.zeros((), dtype=torch.bool, device=self.space.device))
         try:
             self._measure(moment, [name for name, m in self.meters.items() if m.at_rest and name in (names or [name])])
@@ -220,6 +240,7 @@ class Trajectory:
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that a resumed fit needs, in plain containers and CPU tensors."""
+        self._clear_backlog()
         return {
             "parameters": list(self.space.names),
             "sigma": [self.sigma, self._sigma_updates],

@@ -24,7 +24,7 @@ class AccumulatedCovariance:
         self._root: Tensor | None = None
 
     def add(self, covariance: Covariance, weight: Tensor, seed: int) -> None:
-        """Add `covariance` where `weight` is 1, and nothing where it is 0."""
+        """Add `covariance` `weight` times. For a low-rank one, `weight` must be 0 or 1."""
         self._root = None
         self._add("ridge", covariance.ridge, weight)
         if isinstance(covariance, DenseCovariance):

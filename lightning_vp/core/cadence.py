@@ -1,7 +1,9 @@
 """When to measure, so that the cost stays within a share of training. It counts passes and never reads a clock."""
 
+import bisect
 import math
 from collections.abc import Mapping
+from functools import partial
 
 MIN_MEASUREMENTS = 5
 #: Cheap figures get extra measurements only from what is left once every curve has this many points.
@@ -47,6 +49,10 @@ class Cadence:
         count = (position + math.sqrt(position * (position + 4 * _RAMP))) / 2
         return int(self._multiples[name] * (count + 1e-9))
 
-    def due(self, name: str, step: int) -> bool:
-        """Say whether `name` is measured at the update that follows `step` others."""
-        return self._every_step or step in self._early or self._ticks(name, step + 1) > self._ticks(name, step)
+    def next_due(self, name: str, step: int) -> int:
+        """Return the first step from `step` on at which `name` is measured."""
+        if self._every_step:
+            return step
+        ahead = range(step + 1, step + 3 + 2 * math.ceil(self._interval))
+        tick = step + bisect.bisect_right(ahead, self._ticks(name, step), key=partial(self._ticks, name))
+        return min([tick, *(early for early in self._early if early >= step)])

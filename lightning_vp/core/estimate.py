@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class Estimate:
         values = torch.stack(list(draws))
         return Estimate(values.mean(0), (values - values.mean(0)) / len(values))
 
-    @property
+    @cached_property
     def stderr(self) -> Tensor | None:
         """The standard error, given two draws or more."""
         draws = len(self.errors)

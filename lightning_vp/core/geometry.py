@@ -39,12 +39,14 @@ class Forms:
 
 def _form(covariance: Covariance, x: Tensor, y: Tensor) -> Form:
     space = covariance.space
-    groups = torch.tensor(space.groups, device=space.device)
-    members = torch.nn.functional.one_hot(groups).double()
-    shares = space.sums(covariance.solve(y).mul_(x))
+    members = space.members
+    if covariance.factors is None and covariance.ridge.ndim == 0:
+        shares = space.dots(x, y) / covariance.ridge
+    else:
+        shares = space.dots(x, covariance.solve(y))
     if covariance.factors is None or members.shape[1] == 1:
         return Form(shares, (shares @ members).diag())
-    columns = [space.sums(x * covariance.solve(y * space.spread(list(mask)))) @ members for mask in members.T]
+    columns = [space.dots(x, covariance.solve(y * space.spread(list(mask)))) @ members for mask in members.T]
     return Form(shares, torch.stack(columns, dim=1))
 
 

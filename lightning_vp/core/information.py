@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_FOLD_EVERY = 256
-
 
 def _padded(matrix: Tensor, size: int) -> Tensor:
     """Grow a matrix over optimizer groups with zeros, for groups that were added later."""
@@ -36,30 +34,21 @@ class InformationSums:
     def __init__(self, device: torch.device, first_step: int) -> None:
         self._device = device
         self._anchor = first_step
-        self._pending: list[tuple[int, Sequence[float | Tensor], Tensor]] = []
         # Σηηᵀ and Σ(t − anchor)·ηηᵀ over the updates since the anchor.
         self._moments = torch.zeros(2, 1, 1, dtype=torch.float64, device=device)
         self._latest: dict[str, Tensor] = {}
         self._totals: dict[str, Tensor] = {}
 
-    def record(self, step: int, rates: Sequence[float | Tensor], applied: Tensor) -> None:
-        """Note one update's learning rates. It counts only where the 0-d bool `applied` is true."""
-        if len(self._pending) == _FOLD_EVERY or (self._pending and len(self._pending[0][1]) != len(rates)):
-            self._fold()
-        self._pending.append((step, rates, applied))
-
-    def _fold(self) -> None:
-        if not self._pending:
-            return
-        (steps, rates, applied), self._pending = zip(*self._pending, strict=True), []
-        eta = as_rates([rate for row in rates for rate in row], self._device).view(len(steps), -1)
-        eta = eta * torch.stack(applied)[:, None]
+    def record(self, steps: Sequence[int], rates: Sequence[Sequence[float | Tensor]], applied: Tensor) -> None:
+        """Add some updates' learning rates, one for each group. An update counts only where `applied` is true."""
+        groups = max(map(len, rates))
+        eta = as_rates([rate for row in rates for rate in (*row, *[0.0] * (groups - len(row)))], self._device)
+        eta = eta.view(len(steps), groups) * applied.view(-1, 1)
         elapsed = as_rates([step - self._anchor for step in steps], self._device)
-        self._moments = _padded(self._moments, eta.shape[1]) + torch.stack([eta.T @ eta, (eta.T * elapsed) @ eta])
+        self._moments = _padded(self._moments, groups) + torch.stack([eta.T @ eta, (eta.T * elapsed) @ eta])
 
     def measure(self, step: int, terms: Mapping[str, tuple[Tensor, Tensor]]) -> None:
         """Take (V, Γ) by key at `step`, whose update has been recorded."""
-        self._fold()
         level, slope = self._moments[0], self._moments[1] / max(step - self._anchor, 1)
         for key, (deviation, sensitivity) in terms.items():
             now = deviation + sensitivity
@@ -72,12 +61,10 @@ class InformationSums:
         """Return the sum over the updates recorded so far, or None if `key` was never measured."""
         if key not in self._totals:
             return None
-        self._fold()
         return self._totals[key] + 2 * _paired(self._moments[0], self._latest[key])
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state as plain numbers and lists."""
-        self._fold()
         return {
             "anchor": self._anchor,
             "moments": self._moments.tolist(),

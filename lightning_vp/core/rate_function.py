@@ -12,6 +12,7 @@ from lightning_vp.core import checks
 
 _BLOCK = 1 << 18  # elements of the (points × losses) table held at once: it should stay in the cache
 _MAX_ITERATIONS = 100
+_GRID = 24
 
 
 class _Tilted(NamedTuple):
@@ -22,6 +23,10 @@ class _Tilted(NamedTuple):
     rest: Tensor  # the edge minus the mean, kept apart because it can be far below the mean's rounding error
     variance: Tensor
     rate: Tensor
+
+
+#: A rising function of t, and its slope in ln t.
+_Curve = Callable[[Tensor, _Tilted], tuple[Tensor, Tensor]]
 
 
 class _Side:
@@ -41,6 +46,8 @@ class _Side:
     def at(self, t: Tensor) -> _Tilted:
         """Return the moments under weights exp(t·x), for a vector of t."""
         near = t * self._reach <= 1
+        if len(t) == 1:
+            return self._near_the_mean(t) if near else self._near_the_edge(t)
         result = t.new_empty(5, len(t))
         for rows, moments in ((near, self._near_the_mean), (~near, self._near_the_edge)):
             if rows.any():
@@ -77,9 +84,7 @@ class _Side:
 
         return self._solve(log_rate, rate.log(), (2 * rate).sqrt())
 
-    def _solve(
-        self, curve: Callable[[Tensor, _Tilted], tuple[Tensor, Tensor]], target: Tensor, guess: Tensor
-    ) -> Tensor:
+    def _solve(self, curve: _Curve, target: Tensor, guess: Tensor) -> Tensor:
         """Solve curve = target by Newton's method in ln t, bisecting where a step leaves the bracket or stalls.
 
         The curves rise and are nearly straight in ln t, whether the losses thin out fast or over many decades.
@@ -90,6 +95,9 @@ class _Side:
         high = self._log_t_max.expand_as(log_t).clone()
         last_step = torch.full_like(log_t, math.inf)
         active = (guess * self._reach > 1e-9).nonzero()[:, 0]
+        if len(active) > 2 * _GRID:
+            start = self._interpolated(curve, target[active], log_t[active])
+            log_t[active] = torch.where((start > low[active]) & (start < high[active]), start, log_t[active])
         for _ in range(_MAX_ITERATIONS):
             if not len(active):
                 break
@@ -98,12 +106,23 @@ class _Side:
             error = value - target[active]
             below, above = torch.where(error < 0, here, low[active]), torch.where(error < 0, high[active], here)
             step = (-error / slope).clamp(-8, 8)
-            converged = step.abs() < 1e-7  # the error after a Newton step is about its square
+            converged = step.abs() < 1e-5  # the error after a Newton step is about its square
             trusted = (here + step > below) & (here + step < above) & (step.abs() <= last_step[active])
             step = torch.where(converged | trusted, step, ((below + above) / 2 - here).clamp(max=8))
             log_t[active], low[active], high[active], last_step[active] = here + step, below, above, step.abs()
             active = active[~converged & (above - below > 1e-13)]
         return log_t.exp()
+
+    def _interpolated(self, curve: _Curve, target: Tensor, rough: Tensor) -> Tensor:
+        """Return ln t for many targets from one coarse table of the curve, by cubic interpolation of its inverse."""
+        first, last = rough.min() - 2, (rough.max() + 7).minimum(self._log_t_max)
+        grid = first + (last - first) * torch.linspace(0, 1, _GRID, dtype=rough.dtype, device=rough.device)
+        value, slope = curve(grid.exp(), self.at(grid.exp()))
+        k = (torch.searchsorted(value.nan_to_num(math.inf), target) - 1).clamp(0, _GRID - 2)
+        rise, run = value[k + 1] - value[k], grid[k + 1] - grid[k]
+        x = ((target - value[k]) / rise).clamp(0, 1)
+        bend = (1 - x) * (rise / slope[k] - run) - x * (rise / slope[k + 1] - run)
+        return (grid[k] + x * run + x * (1 - x) * bend).clamp(grid[k], grid[k + 1])
 
 
 class _Saddle(NamedTuple):
@@ -143,6 +162,7 @@ class RateFunction:
         self.mean = losses.mean().clamp(self._lowest, self._highest)
         #: σ², the mean squared deviation from L.
         self.variance = (losses - self.mean).square().mean()
+        self._latest: tuple[tuple[float, float], _Saddle] | None = None
         self._constant = bool(self.variance == 0)
         self._unit = torch.ones_like(self.mean) if self._constant else self.variance.sqrt()
 
@@ -166,6 +186,14 @@ class RateFunction:
 
     def _saddle(self, a: Tensor, mean_loss: Tensor) -> _Saddle:
         """Return |I|, |λ*| and the tilted variance, the last two in units of the standard deviation."""
+        if a.ndim:
+            return self._solve(a, mean_loss)
+        # α, the p-value and the tilt of one loss are usually asked for in a row.
+        if self._latest is None or self._latest[0] != (a.item(), mean_loss.item()):
+            self._latest = (a.item(), mean_loss.item()), self._solve(a, mean_loss)
+        return self._latest[1]
+
+    def _solve(self, a: Tensor, mean_loss: Tensor) -> _Saddle:
         edge = torch.where(a > 0, self._lowest, self._highest)
         rest = (mean_loss - edge) * a.sign()
         # A mean of losses that all sit at the edge can round to just past it.
@@ -265,7 +293,7 @@ class RateFunction:
         for side, _ in self._sides(self._tensor([1.0, -1.0])):
             # J(t) ≤ t·edge, so past t = 2·edge the ratio is below its value of 1 at the origin.
             low, high = 1e-4, 2 * side.edge.item()
-            for points in (64, 9, 9, 9, 9):
+            for points in (48, 21, 21):
                 t = self._tensor(torch.logspace(math.log10(low), math.log10(high), points, dtype=torch.float64))
                 ratio, peak = (2 * side.at(t).cumulant / t.square()).max(dim=0)
                 low, high = t[max(int(peak) - 1, 0)].item(), t[min(int(peak) + 1, points - 1)].item()

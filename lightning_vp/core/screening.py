@@ -8,7 +8,7 @@ from lightning_vp.core.rate_function import RateFunction
 
 _MAX_AGE = 100
 _REMEMBERED_DRIFTS = 16
-_DRIFT_SAFETY = 2.0
+_DRIFT_SAFETY = 1.5
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class Screen:
             return Limits(*self.limits)
         fresh = compute()
         if self.limits is not None and n == self.batch_size:
-            moves = [abs(new - old) for new, old in zip((fresh.low, fresh.high), self.limits, strict=False)]
-            drift = max(filter(math.isfinite, moves)) / self.age**0.25
+            inward = (fresh.low - self.limits[0], self.limits[1] - fresh.high, 0.0)  # only these can hide a batch
+            drift = max(filter(math.isfinite, inward)) / self.age**0.25
             self.drifts = [*self.drifts, drift][-_REMEMBERED_DRIFTS:]
         self.limits, self.batch_size, self.age = (fresh.low, fresh.high, fresh.unit), n, 0
         return fresh
@@ -73,7 +73,7 @@ class SpikeFilter:
 
     def suspects(self, loss: float) -> bool:
         """Say whether `loss` deserves a closer look. Until the level is known, every loss does."""
-        return self.count < 10 or not loss <= self.level + 1.5 * self.spread
+        return self.count < 10 or not loss <= self.level + 2 * self.spread
 
     def absorb(self, loss: float) -> None:
         """Follow the losses of ordinary batches."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from lightning_vp.core.ranks import Ranks
 
-_FLOAT64_CHUNK = 1 << 18
+_CHUNK = 1 << 18
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -25,6 +26,13 @@ def storage_of(tensor: Any) -> Tensor:
 def dense(gradient: Tensor) -> Tensor:
     """Return this process's values of a gradient, which may be sparse and uncoalesced."""
     return gradient.to_dense() if gradient.is_sparse else storage_of(gradient)
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    """BLAS adds in sequence, so long vectors are cut up to keep the rounding error down."""
+    if len(a) <= _CHUNK:
+        return a.dot(b)
+    return torch.stack(list(map(torch.dot, a.split(_CHUNK), b.split(_CHUNK)))).sum()
 
 
 class ParameterSpace:
@@ -49,6 +57,11 @@ class ParameterSpace:
         self._sizes = [shape.numel() for shape in self._shapes]
         self.size = sum(self._sizes)
         self.dimension = sum(p.numel() for p in self.parameters)
+
+    @cached_property
+    def members(self) -> Tensor:
+        """A 0/1 matrix with a row for each parameter and a column for each optimizer group."""
+        return torch.nn.functional.one_hot(torch.tensor(self.groups, device=self.device)).double()
 
     def scalar(self, value: float) -> Tensor:
         """Return a float64 number on the device."""
@@ -92,7 +105,7 @@ class ParameterSpace:
         """Return the float64 sum over all d coordinates. A 0-d tensor stands for a constant vector."""
         if vector.ndim == 0:
             return vector.double() * self.dimension
-        return self._shards.sum(vector.sum(dtype=torch.float64))
+        return self._shards.sum(vector.sum().double())
 
     def max(self, vector: Tensor) -> Tensor:
         """Return the largest coordinate."""
@@ -105,21 +118,33 @@ class ParameterSpace:
 
     def dot(self, x: Tensor, y: Tensor) -> Tensor:
         """Return x·y in float64."""
-        return self.sum(x * y)
+        return self.dots(x, y).sum()
+
+    def dots(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return each parameter's part of x·y, without forming x⊙y."""
+        pairs = zip(x.split(self._sizes), y.to(x.dtype).split(self._sizes), strict=True)
+        return self._shards.sum(torch.stack([_dot(a, b) for a, b in pairs]).double())
 
     def norm(self, vector: Tensor) -> Tensor:
         """Return ‖x‖ in float64."""
         return self.dot(vector, vector).sqrt()
 
-    def norm_of(self, gradients: Sequence[Tensor]) -> Tensor:
+    def part_norms(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return the norm of this process's part of each tensor, in one operation."""
+        parts = [x if type(x) is Tensor and not x.is_sparse else dense(x) for x in tensors]
+        return torch._foreach_norm(parts, 2, dtype=self.dtype)
+
+    def joined(self, part_norms: Tensor) -> Tensor:
+        """Return the whole norm from `part_norms` along the last axis."""
+        return self._shards.sum(part_norms.square().sum(-1)).double().sqrt()
+
+    def norm_of(self, tensors: Sequence[Tensor]) -> Tensor:
         """Return the norm of per-parameter tensors without flattening them."""
-        parts = [g if type(g) is Tensor and not g.is_sparse else dense(g) for g in gradients]
-        square = torch.stack(torch._foreach_norm(parts, 2, dtype=self.dtype)).square().sum()
-        return self._shards.sum(square).double().sqrt()
+        return self.joined(torch.stack(list(self.part_norms(tensors))))
 
     def chunks(self) -> list[slice]:
         """Return slices that cover a vector, each short enough to widen to float64 at no real cost in memory."""
-        return [slice(start, start + _FLOAT64_CHUNK) for start in range(0, self.size, _FLOAT64_CHUNK)]
+        return [slice(start, start + _CHUNK) for start in range(0, self.size, _CHUNK)]
 
     def products(self, rows: Tensor, columns: Tensor, divisor: Tensor) -> Tensor:
         """Return rows · diag(1/divisor) · columnsᵀ in float64, for two stacks of vectors."""
@@ -173,7 +198,8 @@ class ParameterSpace:
 
 def default_sigma(space: ParameterSpace, updates: int) -> float:
     """Return σ = 0.05·r/√T, where r is the median RMS of the non-zero weight matrices, or 1 if there are none."""
-    squares = space.sums(space.weights().square()).tolist()
+    weights = space.weights()
+    squares = space.dots(weights, weights).tolist()
     scales = [
         math.sqrt(square / p.numel())
         for square, p in zip(squares, space.parameters, strict=True)

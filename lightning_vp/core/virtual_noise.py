@@ -123,14 +123,17 @@ class VirtualNoise:
             if observes_prefix(track.schedule):
                 track.observe(Update(step, norm, lambda: increment), applied & norm.isfinite())
 
-    def catch_up(self, steps: int) -> bool:
-        """Account for `steps` updates that were not seen, if no state is needed for that. Say whether it was done."""
-        covariance, _, cost, _ = self._compare(steps)
-        if isinstance(covariance, LowRankCovariance) or not all(track.schedule.constant for track in self._tracks):
-            return False
-        self._accumulated.add(covariance, self._setting.space.scalar(steps), seed=0)
-        self._totals["cost"] = cost * steps
-        return True
+    @property
+    def constant(self) -> bool:
+        """Whether every update adds the same, so that `repeat` can stand in for `advance`."""
+        constant = all(track.schedule.constant for track in self._tracks)
+        return constant and not isinstance(self.track.covariance(0), LowRankCovariance)
+
+    def repeat(self, updates: Tensor) -> None:
+        """Account for a number of applied updates at once. The noise must be `constant`."""
+        covariance, _, cost, _ = self._compare(0)
+        self._accumulated.add(covariance, updates, seed=0)
+        self._totals["cost"] = self._totals["cost"] + cost * updates
 
     def check(self, step: int) -> None:
         """Raise unless both covariances are positive definite."""

@@ -42,18 +42,16 @@ def _leaves(batch: Any, size: int | None = None) -> list[Any]:
     return leaves
 
 
-def clone(batch: Any) -> Any:
-    """Return a copy that the user's step may change in place."""
-    return _map(batch, lambda x: x.detach().clone().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x.copy())
+def clone(batch: Any, dtype: torch.dtype | None = None) -> Any:
+    """Return a copy that the user's step may change in place, with at least `dtype`'s precision in its floats."""
 
+    def copied(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x.copy()
+        wider = dtype if dtype and x.is_floating_point() and x.itemsize < dtype.itemsize else x.dtype
+        return x.detach().to(wider, copy=True).requires_grad_() if x.requires_grad else x.to(wider, copy=True)
 
-def widen(batch: Any, dtype: torch.dtype) -> Any:
-    """Return `batch` with at least `dtype`'s precision in its floating-point tensors."""
-
-    def cast(x: Any) -> Any:
-        return x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() and x.itemsize < dtype.itemsize else x
-
-    return _map(batch, cast)
+    return _map(batch, copied)
 
 
 def _sample_axis(leaf: Any, size: int) -> int | None:

@@ -69,6 +69,9 @@ def _choose_method(passes: Passes, piece: Piece, half: Piece, loss: Tensor) -> N
         obstacles.append(_obstacle(passes, partial(_check_terms, passes, piece, half, method == "time-major", random)))
         if obstacles[-1] is None:
             recipe.method = method
+            with torch.no_grad():
+                trial = partial(passes.split, piece, method == "time-major")
+                recipe.direct = not recipe.needs_grad and _obstacle(passes, trial) is None
             return
     looped = recipe.sliceable and not random and _obstacle(passes, partial(_check_loop, passes, piece, half)) is None
     recipe.method, recipe.obstacle = "loop" if looped else None, str(obstacles[0])

@@ -64,7 +64,7 @@ class GhostTrajectory:
 
     def _loss(self, batch: Any, step: int, index: int) -> Tensor:
         seed_global_streams(seed_for(self._seed, "ghost", step, index), self._space.device)
-        batch = batches.widen(internals.transfer(self._trainer, batches.clone(batch)), self._space.dtype)
+        batch = internals.transfer(self._trainer, batches.clone(batch, self._space.dtype))
         return step_loss(self._module, batch, self._position - 1, self._loss_fn).mean()
 
     def feed(self, track: Track, step: int) -> None:

@@ -32,6 +32,7 @@ class Recipe:
         summed: whether the step sums over its samples where most take the mean.
         sliceable: whether the step runs on part of a batch.
         needs_grad: whether the step needs autograd even for its value.
+        direct: whether the loss is one reduction, so that it can be split without a graph.
         settled: whether the trial could have shown a wrong split. Equal losses, as at some initialisations, cannot.
     """
 
@@ -43,6 +44,7 @@ class Recipe:
     summed: bool = False
     sliceable: bool = True
     needs_grad: bool = False
+    direct: bool = False
     settled: bool = False
 
 
@@ -67,7 +69,7 @@ def step_loss(module: LightningModule, batch: Any, batch_index: int, loss_fn: Lo
         return loss_fn(module, batch)
     output = module.training_step(batch, *[batch_index] * _takes_index(type(module).training_step))
     loss = output.get("loss") if isinstance(output, Mapping) else output
-    return torch.full((), torch.nan, device=module.device) if loss is None else loss.reshape(())
+    return torch.full((), torch.nan, device=module.device) if loss is None else loss.reshape(()) if loss.ndim else loss
 
 
 class Passes:
@@ -90,13 +92,12 @@ class Passes:
         """Rewind the sandbox to the weights W + sign·offset, and return a copy of the piece's batch on the device."""
         self._on_pass()
         self.sandbox.rewind(seed_for(self._seed, piece.key, self.ranks.rank), offset, sign)
-        batch = batches.widen(batches.clone(piece.data), self.sandbox.dtype)
-        if piece.placed:
+        batch = batches.clone(piece.data, self.sandbox.batch_dtype)
+        if piece.placed or (self.space.device.type == "cpu" and not self.sandbox.has_transfer_hooks):
             return batch
-        if self._trainer.precision == "64-true":
-            batch = batches.widen(batch, torch.float64)
         with environment.in_stage(self._trainer, "validate"):  # or the hooks would augment it
-            return batches.widen(internals.transfer(self._trainer, batch), self.sandbox.dtype)
+            batch = internals.transfer(self._trainer, batch)
+        return batches.clone(batch, self.sandbox.batch_dtype) if self.sandbox.has_transfer_hooks else batch
 
     def _run(self, batch: Any, rows: int) -> Tensor:
         index = max(self._trainer.fit_loop.batch_idx, 0)
@@ -119,9 +120,12 @@ class Passes:
         batch = self.placed(piece, offset)
         with TermRecorder() as recorder:
             loss = self._run(batch, piece.rows)
-        if loss.grad_fn is None and loss.isnan():
-            return Split(loss.double(), loss.double().expand(1, piece.rows), loss.double().expand(1))
-        return recorder.split(loss, piece.rows, time_major)
+        try:
+            return recorder.split(loss, piece.rows, time_major)
+        except NotSeparable:
+            if not loss.isnan():
+                raise
+        return Split(loss.double(), loss.double().expand(1, piece.rows), loss.double().expand(1))  # no loss this time
 
     def _by_sample(self, piece: Piece, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return one pass's per-sample losses, and the part of them that belongs to no sample, such as a penalty."""
@@ -156,7 +160,9 @@ class Passes:
             return Scores(means, means @ means.new_tensor(totals) / sum(totals), None)
         samples, leftovers = self.space.scalar(0.0).new_zeros(sum(totals)), []
         for piece, part in zip(pieces, samples.split(totals), strict=True):
-            with torch.set_grad_enabled(self.recipe.needs_grad or self.recipe.method.endswith("major")):
+            with torch.set_grad_enabled(
+                self.recipe.needs_grad or (self.recipe.method.endswith("major") and not self.recipe.direct)
+            ):
                 if self.recipe.method == "loop":
                     losses = torch.stack([self.loss(single, offset).detach() for single in self._singles(piece)])
                 else:

@@ -61,15 +61,17 @@ class Probe:
             raise error
 
     def scores(self, passes: Passes, pieces: Sequence[Piece], by_sample: bool, offset: Tensor | None = None) -> Scores:
-        """Return the losses of `pieces`. If their split by sample no longer holds, give it up for good."""
+        """Return the losses of `pieces`. If a way of splitting them no longer holds, give it up for good."""
         try:
             with self._ranks.together():
                 return passes.scores(pieces, by_sample, offset)
         except Exception as error:
             if not any(self._ranks.gather(isinstance(error, NotSeparable))):
                 raise
-            self.recipe.method, self.recipe.obstacle, self.recipe.settled = None, str(error), True
-            return passes.scores(pieces, by_sample, offset)
+            if not self.recipe.direct:
+                self.recipe.method, self.recipe.obstacle, self.recipe.settled = None, str(error), True
+            self.recipe.direct = False
+            return self.scores(passes, pieces, by_sample, offset)
 
     def unreached(self, piece: Piece, trained: Sequence[bool]) -> list[str]:
         """Return the parameters that training gave a gradient and that this loss does not reach."""

@@ -32,12 +32,18 @@ class _Withheld:
         raise RuntimeError("the step reads from an iterator that the module holds, which a probe must not advance")
 
 
+def _has_transfer_hooks(owner: object) -> bool:
+    return owner is not None and any(
+        "DataHooks." not in getattr(getattr(owner, hook), "__qualname__", "") for hook in _TRANSFER_HOOKS
+    )
+
+
 def _roots(trainer: Trainer) -> list[object]:
     roots: list[object] = [trainer.lightning_module]
     roots += [optimizer.param_groups for optimizer in trainer.optimizers]
     roots += [config.scheduler for config in trainer.lr_scheduler_configs]
     datamodule = getattr(trainer, "datamodule", None)
-    if datamodule and any("DataHooks." not in getattr(datamodule, hook).__qualname__ for hook in _TRANSFER_HOOKS):
+    if _has_transfer_hooks(datamodule):
         roots.append(vars(datamodule))
     return roots
 
@@ -48,12 +54,18 @@ class Sandbox:
     Attributes:
         parameters: the tensors that stand for the space's parameters in here.
         dtype: the least precision that tensors have in here.
+        batch_dtype: the least that batches have.
+        has_transfer_hooks: whether the user's code runs when a batch is moved to the device.
     """
 
     def __init__(
         self, trainer: Trainer, space: ParameterSpace, mode: Mode, buffers: SavedBuffers | None, dtype: torch.dtype
     ) -> None:
         self.dtype = dtype
+        self.batch_dtype = torch.float64 if trainer.precision == "64-true" else dtype
+        self.has_transfer_hooks = any(
+            map(_has_transfer_hooks, (trainer.lightning_module, getattr(trainer, "datamodule", None)))
+        )
         self._space, self._mode, self._buffers = space, mode, buffers
         self._snapshot = Snapshot(_roots(trainer), unsaved=set(map(id, space.parameters)))
         self._storages = [storage_of(p) for p in space.parameters]
@@ -61,7 +73,8 @@ class Sandbox:
         self._aliases = [(p, p.data, p.requires_grad) for p in space.parameters]
         self._modes = [(module, module.training) for module in self._snapshot.modules]
         self._sharded = [module for module in self._snapshot.modules if space.sharded and hasattr(module, "reshard")]
-        self._passes = 0
+        self._passes, self._moved = 0, False
+        self._last_versions: list[float] = []
         self._twins = self._make_twins(replicated=trainer.world_size > 1 and not space.sharded)
         self._iterators = {id(iterator): iterator for iterator in self._snapshot.iterators}
         replaced = self._twins.keys() | self._iterators.keys()
@@ -97,9 +110,13 @@ class Sandbox:
         if offset is not None:
             for p, weight, part in zip(self.parameters, self._weights, self._space.split(offset), strict=True):
                 torch.add(weight, part, alpha=sign, out=storage_of(p))
-        elif self._passes:
+        elif self._moved or (self._passes and (self._mode == "train" or self._versions() != self._last_versions)):
             torch._foreach_copy_([storage_of(p) for p in self.parameters], self._weights)
-        self._passes += 1
+        self._passes, self._moved, self._last_versions = self._passes + 1, offset is not None, self._versions()
+
+    def _versions(self) -> list[float]:
+        """Tell whether a pass wrote to the weights, as `Embedding(max_norm=...)` does."""
+        return list(map(internals.version_of, self.parameters))
 
     def _swap_in_stand_ins(self) -> None:
         for original, twin in self._twins.values():
@@ -161,12 +178,12 @@ class Sandbox:
             dtype: tensors with less precision are replaced by copies that have this one.
         """
         sandbox = cls(trainer, space, mode, buffers, dtype)
-        default_dtype = torch.float64 if trainer.precision == "64-true" else torch.get_default_dtype()
+        default_dtype = torch.promote_types(torch.get_default_dtype(), sandbox.batch_dtype)
         with ExitStack() as stack:
             stack.enter_context(borrowed_global_streams(0, space.device))
             stack.enter_context(environment.muted(trainer))
             stack.enter_context(environment.in_stage(trainer, "train"))
-            stack.enter_context(environment.exact_arithmetic(space.device, torch.promote_types(default_dtype, dtype)))
+            stack.enter_context(environment.exact_arithmetic(space.device, default_dtype))
             if mode != "train" and any(isinstance(module, nn.RNNBase) for module in sandbox._snapshot.modules):
                 # cuDNN refuses a backward pass through an RNN in eval mode.
                 stack.enter_context(environment.temporarily(torch.backends.cudnn, "enabled", False))

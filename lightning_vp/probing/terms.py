@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_vp.probing import internals
+
 _MEANS = {torch.mean, Tensor.mean}
 _REDUCTIONS = _MEANS | {torch.sum, Tensor.sum}
 #: These divide by the total class weight of the targets that are not ignored.
@@ -66,6 +68,13 @@ def _unreduced(func: Any, args: Any, kwargs: dict[str, Any], value: Tensor) -> t
     return _reduced(elements, kwargs["reduction"] == "mean")
 
 
+def _elements_of(func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> Any:
+    """Return a function that gives what a call reduced, or None if the call is no reduction."""
+    if func in _REDUCTIONS and args[0].ndim:
+        return partial(_reduced, args[0], func in _MEANS)
+    return partial(_unreduced, func, args, kwargs, result) if kwargs.get("reduction", "none") != "none" else None
+
+
 def _by_sample(elements: Tensor, size: int, time_major: bool) -> Tensor | None:
     if time_major and elements.ndim > 1 and elements.shape[1] == size:
         elements = elements.transpose(0, 1)
@@ -77,11 +86,15 @@ def _by_sample(elements: Tensor, size: int, time_major: bool) -> Tensor | None:
 
 
 class TermRecorder(TorchFunctionMode):
-    """Notes each loss function and each `mean` or `sum` to one number that runs inside it. Values are unchanged."""
+    """Notes each loss function and each `mean` or `sum` to one number that runs inside it. Values are unchanged.
+
+    Without a graph it can split only a loss that is itself one such term, as most are.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._terms: dict[Any, _Term] = {}
+        self._direct = not torch.is_grad_enabled()
         # Tensors made from weights alone, such as those of an L2 penalty, have no sample axis whatever their shape.
         self._from_weights: dict[int, Tensor] = {}
 
@@ -93,18 +106,16 @@ class TermRecorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if not isinstance(result, Tensor) or not args or result.grad_fn is None:
+        if not isinstance(result, Tensor) or not args:
+            return result
+        if result.grad_fn is None:
+            if self._direct and result.numel() == 1 and (elements := _elements_of(func, args, kwargs, result)):
+                self._terms[id(result)] = _Term(result, elements)
             return result
         if self._is_weight(args[0]) and all(self._is_weight(x) for x in args[1:] if isinstance(x, Tensor)):
             self._from_weights[id(result)] = result
             return result
-        if result.numel() != 1:
-            return result
-        if func in _REDUCTIONS and args[0].ndim:
-            elements: Any = partial(_reduced, args[0], func in _MEANS)
-        elif kwargs.get("reduction", "none") != "none":
-            elements = partial(_unreduced, func, args, kwargs, result)
-        else:
+        if result.numel() != 1 or not (elements := _elements_of(func, args, kwargs, result)):
             return result
         self._terms[result.grad_fn] = _Term(result, elements)
         return result.clone()  # so that `loss *= c` and `loss += penalty` leave the term as it was
@@ -112,6 +123,8 @@ class TermRecorder(TorchFunctionMode):
     def split(self, loss: Tensor, size: int, time_major: bool) -> Split:
         """Express `loss` by the recorded terms that it was computed from. Terms that were only logged drop out."""
         used = set(graph_nodes(loss, stop_at=self._terms))
+        if self._direct and internals.version_of(loss) == 0:
+            used.add(id(loss))
         terms, rows, factors = [], [], []
         for term in (term for node, term in self._terms.items() if node in used):
             elements, factor = term.elements()
@@ -119,7 +132,7 @@ class TermRecorder(TorchFunctionMode):
                 terms.append(term.value), rows.append(row), factors.append(factor)  # type: ignore[func-returns-value]
         if not terms:
             raise NotSeparable("it holds no mean or sum over the samples")
-        slopes = torch.autograd.grad(loss, terms, retain_graph=True)
+        slopes = [torch.ones_like(loss)] if self._direct else torch.autograd.grad(loss, terms, retain_graph=True)
         coefficients = [slope.double().reshape(()) * factor for slope, factor in zip(slopes, factors, strict=True)]
         return Split(loss.double(), torch.stack(rows), torch.stack(coefficients))
 

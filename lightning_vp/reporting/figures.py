@@ -150,7 +150,16 @@ def large_deviations(gap: Gap) -> Figures:
     figure, axes = plotting.panel(f"Loss of a batch of {n}, at step {gap.step:,}", "Mean loss", "Resampled batches")
     span = min(x[0].item() for x in means.values()), max(x[-1].item() for x in means.values())
     for colour, hatch, (name, values) in zip(plotting.COLOURS, ("", "//"), means.items(), strict=False):
-        axes.hist(values.tolist(), bins=40, range=span, histtype="stepfilled", color=colour, hatch=hatch, alpha=0.6, label=name)
+        axes.hist(
+            values.tolist(),
+            bins=40,
+            range=span,
+            histtype="stepfilled",
+            color=colour,
+            hatch=hatch,
+            alpha=0.6,
+            label=name,
+        )
     plotting.legend(axes)
     yield "loss_distribution", figure
 

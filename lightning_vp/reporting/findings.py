@@ -91,7 +91,9 @@ def others(curves: Curves) -> list[str]:
     """Report the noise scale and the skips."""
     sentences = []
     if (scale := _last(curves, "vp_gradient/noise_scale")) is not None:
-        sentences.append(f"The gradient noise scale is roughly {scale:.2g} samples. It has no error bar.")
+        sentences.append(
+            f"The gradient noise scale is roughly {float(format(scale, '.2g')):,g} samples. It has no error bar."
+        )
     if (count := _last(curves, "vp_skip/count")) is not None:
         sentences.append(f"SkipSGD found {int(count):,} updates abnormal.")
     return sentences

@@ -22,9 +22,9 @@ def literal(text: str) -> str:
 
 def panel(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
     """Return a figure with one labelled plot. Its margins are fixed, since fitting them doubles the time to draw."""
-    figure = Figure(figsize=(5.2, 3.6), dpi=100)
-    axes = figure.add_axes((0.18, 0.14, 0.79, 0.77))
-    axes.set_title(literal(title), fontsize=11, y=1.0)
+    figure = Figure(figsize=(4.125, 3.1), dpi=160)
+    axes = figure.add_axes((0.22, 0.155, 0.75, 0.75))
+    axes.set_title(literal(title), fontsize=10, y=1.0, loc="right")
     label(axes, x_label, y_label)
     return figure, axes
 

@@ -1,0 +1,31 @@
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lightning_vp as vp
+
+STUDIES = {
+    "schedules": "inverse adam",
+    "batch_size": "decay 0.01",
+    "skipping": "Early stopping",
+    "bad_data": "Onset",
+    "ranking": "Γ/n",
+}
+
+
+def test_the_quickstart(tmp_path):
+    script = Path(__file__).parents[1] / "examples" / "quickstart.py"
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "The model is memorising" in done.stdout
+    assert len(vp.read_run(tmp_path / "lightning_logs" / "version_0").scalars["vp_bound/isotropic"].steps) >= 5
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_each_study_in_quick_mode(name, tmp_path, capsys):
+    importlib.import_module(f"examples.study_{name}").main(["--quick", "--out", str(tmp_path)])
+    table = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    assert any(STUDIES[name] in line for line in table)
+    assert list(tmp_path.glob("*/events.out.tfevents.*"))
