@@ -79,7 +79,9 @@ def _trace_peers(net: nn.Module, data: TensorDataset, products: int) -> dict:
         peers["curvlinops, XTrace"] = lambda: curvlinops.xtrace(operator, products)
     if eigenthings := _peer("hessian_eigenthings"):
         hessian = eigenthings.HessianOperator(net, [batch], eigenthings.supervised_loss(loss))
-        peers["hessian-eigenthings, Hutch++"] = lambda: eigenthings.trace(hessian, num_matvecs=products).estimate
+        peers["hessian-eigenthings, Hutch++"] = lambda: (
+            eigenthings.trace(hessian, num_matvecs=products, seed=torch.seed() % 2**31).estimate
+        )
     return peers
 
 

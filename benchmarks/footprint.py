@@ -1,10 +1,11 @@
 """Memory, growth with size, and the cost through the other interfaces. As a script, it is one case's process."""
 
 import os
-import resource
+import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import lightning as L
 import torch
@@ -46,7 +47,9 @@ def _peak(network: str, family: str, steps: str) -> None:
         ]
     run = common.fit(module, _noise_images(64), callbacks, max_steps=int(steps), accelerator="cpu")
     assert family == "none" or "vp_sharpness/s" in run.scalars
-    print(sum(p.numel() for p in module.parameters()), 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    # `ru_maxrss` would include the peak of the parent process.
+    kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    print(sum(p.numel() for p in module.parameters()), 1024 * int(kilobytes))
 
 
 def _two_ranks() -> None:
@@ -73,7 +76,7 @@ def _peak_of(network: str, family: str, steps: int = 4) -> list[float]:
 
 
 def memory(options) -> None:
-    """Peak memory above a plain fit's, in parameter-sized vectors, on the CPU with 10⁷ parameters."""
+    """Peak memory above a plain fit's, in parameter-sized vectors, with 10⁷ parameters. It needs Linux."""
     size, plain = _peak_of("MLP, 10⁷", "none")
     cases = [(family, 4) for family in _FAMILIES] + [("Isotropic", 40)]
     rows = [

@@ -16,8 +16,8 @@ import lightning_vp as vp
 from examples import common
 
 _HOOKS = (
-    "setup on_train_start on_train_batch_start on_before_backward on_before_optimizer_step on_train_batch_end "
-    "on_train_epoch_end on_train_end"
+    "setup on_train_start on_train_batch_start on_before_zero_grad on_before_backward on_after_backward "
+    "on_before_optimizer_step on_train_batch_end on_train_epoch_end on_train_end"
 )
 
 
@@ -79,10 +79,16 @@ def timed_fit(module: L.LightningModule, train, callbacks: list, **options) -> T
 
     def leave(self, *args, **kwargs):
         inside[state["step"]] += now() - state["entered"]
+        state["entered"] = now()
+
+    def correct(self, *args, **kwargs):
+        inside[state["step"]] -= now() - state["entered"]
 
     before = type("Before", (L.Callback,), {hook: enter(hook) for hook in _HOOKS.split()})()
+    # The time from `after` to `control` is what the measuring itself adds, so it is taken off.
     after = type("After", (L.Callback,), dict.fromkeys(_HOOKS.split(), leave))()
+    control = type("Control", (L.Callback,), dict.fromkeys(_HOOKS.split(), correct))()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        trainer, began = common.trainer([before, *callbacks, after], folder, **options), now()
+        trainer, began = common.trainer([before, *callbacks, after, control], folder, **options), now()
         trainer.fit(module, train)
         return Timing(now() - began, dict(inside), vp.read_run(folder))

@@ -1,4 +1,5 @@
 import logging
+import os
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch
 from tests.harness import run_fit
 
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
     logging.getLogger(package).setLevel(logging.ERROR)
 

@@ -102,6 +102,16 @@ def test_differing_pipelines_withhold_p_values_and_the_onset(fit, name):
     assert "vp_abnormality/batch" in result.tags
     assert not [tag for tag in result.tags if tag.startswith("vp_abnormality") and ("log10" in tag or "onset" in tag)]
     assert not callback.abnormal_batches
+    assert "Memorisation cannot be judged" in result.card
+
+
+def test_augmentation_is_found_after_a_first_epoch_too_short_to_show_it(fit):
+    train = DataLoader(blobs(512, 1), 256, collate_fn=augmented)
+    with pytest.warns(vp.DiagnosticWarning, match="pipelines differ"):
+        result = fit(
+            Model(mlp()), [vp.BatchAbnormality(every_n_steps=40)], train, heldout(), max_steps=80, limit_val_batches=0
+        )
+    assert "vp_abnormality/log10_p" not in result.tags
 
 
 def test_matching_data_brings_the_p_values_back(fit):

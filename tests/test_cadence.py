@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import Callback
+from lightning.pytorch.callbacks import Callback, EarlyStopping
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
@@ -25,7 +25,7 @@ def due_steps(cadence, name, end):
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(costs, st.integers(1, 20_000), st.floats(0.01, 0.3))
 def test_the_budget_is_kept_unless_that_would_leave_fewer_than_five_points(costs, planned, budget):
-    cadence = Cadence(costs, budget, planned, may_stop_early=False)
+    cadence = Cadence(costs, budget, planned, earliest_end=None)
     steps = {name: set(due_steps(cadence, name, planned)) for name in costs}
     dearest = steps[max(costs, key=costs.get)]
     assert len(dearest) >= min(5, planned)
@@ -35,7 +35,7 @@ def test_the_budget_is_kept_unless_that_would_leave_fewer_than_five_points(costs
 
 
 def test_an_open_ended_fit_is_measured_densely_at_first_and_then_within_budget():
-    cadence = Cadence({"cheap": 2.0, "dear": 20.0}, 0.05, None, may_stop_early=True)
+    cadence = Cadence({"cheap": 2.0, "dear": 20.0}, 0.05, None, earliest_end=17)
     cheap, dear = (list(due_steps(cadence, name, 100_000)) for name in ("cheap", "dear"))
     assert dear[4] <= 16
     assert len(cheap) > 4 * len(dear)
@@ -54,6 +54,13 @@ def test_a_real_fit_keeps_its_passes_within_the_budget(fit):
     assert len(result["vp_loss/gap"]) > len(result["vp_sharpness/isotropic"]) >= 10
     assert "over budget" not in result.card
     assert 0 < result.last("vp_overhead/fraction") < 1
+
+
+def test_a_fit_that_stops_early_gets_five_measurements(fit):
+    stopper = EarlyStopping("seen", patience=1, check_on_train_epoch_end=False, stopping_threshold=2.0)
+    result = fit(Model(mlp()), [stopper, *vp.diagnostics()], *blob_loaders(640), max_epochs=500)
+    assert result.trainer.global_step == 40
+    assert list(result["vp_deviation/isotropic"]) == [2, 4, 9, 19, 39]
 
 
 def test_a_short_fit_gets_five_measurements_and_says_so(fit):

@@ -152,6 +152,14 @@ def test_woodbury_keeps_its_accuracy_on_float32_vectors():
     assert covariance.inverse_norm(x).item() == pytest.approx(x.numpy() @ np.linalg.solve(dense, x.numpy()), rel=1e-6)
 
 
+def test_norms_and_products_of_long_float32_vectors():
+    space = ParameterSpace({"w": torch.zeros(1500, 2000), "b": torch.zeros(7)})
+    x = space.normal(0) + 1
+    exact = np.linalg.norm(x.double().numpy())
+    assert space.norm(x).item() == pytest.approx(exact, rel=1e-6)
+    assert space.norm_of(space.split(x)).item() == pytest.approx(exact, rel=1e-5)
+
+
 def test_certificates():
     class Inherits(vp.Isotropic):
         pass

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 import lightning_vp as vp
 from tests.harness import Recorder, assert_identical, fit_with_and_without, flat
 from tests.models import Model, blob_loaders, blobs, cross_entropy, mlp
+from tests.setups import Unfreezes, trainable_only
 
 
 def failing_at_perturbed_weights(error):
@@ -76,6 +77,13 @@ def test_a_failing_schedule_leaves_the_others_running(fit):
     with pytest.warns(vp.DiagnosticFailure, match=r"'bad' failed.*sigma\(2\)"):
         result = fit(Model(mlp()), vp.diagnostics(schedules, every_n_steps=2), *blob_loaders(), max_steps=4)
     assert (list(result["vp_bound/bad"]), list(result["vp_bound/good"])) == ([1], [1, 3, 4])
+
+
+def test_a_schedule_that_cannot_follow_an_unfreezing_does_not_end_the_fit(fit):
+    callbacks = [Unfreezes(), *vp.diagnostics({"dense": vp.FixedGeometry(torch.eye(51))})]
+    with pytest.warns(vp.DiagnosticFailure, match=r"Every diagnostic failed.*shape \(195, 195\)"):
+        result = fit(Model(mlp(), optimizer=trainable_only), callbacks, *blob_loaders(), max_epochs=2)
+    assert result.trainer.global_step == 12
 
 
 def test_a_diverged_run_ends_normally_and_logs_only_finite_numbers(fit):
@@ -152,3 +160,24 @@ def test_memory_is_flat_and_nothing_stays_attached_between_batches(fit):
     assert 0 < result.last("vp_skip/count") < 220
     assert census.bytes[220] <= census.bytes[20] + 1000
     assert census.attributes == plain.attributes
+
+
+def test_steps_that_are_accounted_for_in_bulk_equal_those_taken_one_by_one(fit):
+    """With constant schedules alone, unmeasured steps wait in a backlog. An adaptive one prevents that."""
+
+    class Gaps(Model):
+        def training_step(self, batch, batch_idx):
+            return None if batch_idx == 2 else cross_entropy(self, batch)
+
+    def run(**others):
+        schedules, references = {"s": vp.Isotropic(0.01), **others}, {"s": vp.Isotropic(0.02)}
+        callbacks = [
+            vp.PredictableCovariance(schedules, references=references, every_n_steps=100),
+            *vp.diagnostics(every_n_steps=100)[1:],
+        ]
+        return fit(Gaps(mlp()), callbacks, *blob_loaders(), max_steps=204, limit_val_batches=0)
+
+    bulk, single = run(), run(other=vp.AdaptiveScalar())
+    assert bulk.last("vp_accumulated_trace/s") == pytest.approx(170 * bulk.last("vp_trace/s"))
+    for tag, values in bulk.ours().items():
+        assert values == pytest.approx(single[tag], rel=1e-6), tag

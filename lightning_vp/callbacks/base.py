@@ -8,11 +8,22 @@ import pytorch_lightning
 
 from lightning_vp.callbacks import checkpoint
 from lightning_vp.core import checks
+from lightning_vp.probing import internals
 
 if TYPE_CHECKING:
     from lightning_vp.callbacks.fit import Fit
     from lightning_vp.callbacks.meter import Meter
     from lightning_vp.callbacks.trajectory import Trajectory
+
+
+_STEP_HOOKS = {
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+}
 
 
 def _loader(name: str, value: Any) -> Any:
@@ -96,6 +107,12 @@ class Diagnostic(lightning.Callback, pytorch_lightning.Callback):  # type: ignor
 
         leads = stage == "fit" and _ours(trainer)[0] is self
         self._fit = Fit(trainer, _ours(trainer)) if leads else None
+        used = self._fit.step_hooks if self._fit else ()
+        internals.skip_hooks(self, _STEP_HOOKS, False)
+        if (
+            type(self).__module__.startswith(__package__) and stage == "fit"
+        ):  # a user's subclass may have hooks of its own
+            internals.skip_hooks(self, _STEP_HOOKS.difference(used), True)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
@@ -137,6 +154,7 @@ class Diagnostic(lightning.Callback, pytorch_lightning.Callback):  # type: ignor
         if self._fit and self._fit.report.summary:  # by now the progress bar has closed
             trainer.print(self._fit.report.summary)
         self._fit = None
+        internals.skip_hooks(self, _STEP_HOOKS, False)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, saved: dict[str, Any]) -> None:
         state = self._fit.state_dict() if self._fit and self._fit.started else self._state

@@ -80,8 +80,9 @@ class _AbnormalityMeter(Meter):
     def _watching(self) -> bool:
         return self._watch is not None and not self._pipelines.differ and self._probe.recipe.method is not None
 
-    def observes(self, step: int) -> bool:
-        return self._watching() or self._pipelines.observes(step)
+    @property
+    def observes_from(self) -> float:
+        return 0 if self._watching() else self._pipelines.observes_from
 
     def observe(self, moment: Moment) -> None:
         assert moment.update is not None
@@ -142,7 +143,7 @@ class _AbnormalityMeter(Meter):
             self._dataset(moment, rate, scores["train"].mean, batch_score)
         figures["vp_abnormality/out_of_range"] = self._out_of_range
         self._trajectory.fit.report.losses[self._trajectory.suffix] = Gap(
-            moment.step, rate, train_losses, self._trajectory.data.update_size
+            moment.step, rate, train_losses, self._trajectory.data.update_size, self._trusted("dataset")
         )
         moment.histograms |= {f"vp_losses/{role}": scores[role].samples for role in scores.keys() - {"batch"}}
 

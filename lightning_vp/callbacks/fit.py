@@ -14,6 +14,7 @@ from lightning_vp.callbacks.base import Diagnostic
 from lightning_vp.callbacks.capture import Capture
 from lightning_vp.callbacks.data import FitData
 from lightning_vp.callbacks.dropping import UpdateDropper
+from lightning_vp.callbacks.meter import SetupError
 from lightning_vp.callbacks.monitors import Monitors
 from lightning_vp.callbacks.predictable_covariance import PredictableCovariance
 from lightning_vp.callbacks.trajectory import Trajectory
@@ -25,18 +26,27 @@ from lightning_vp.reporting.writer import Figure
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 
-def _timed(hook: Hook) -> Hook:
-    """Count a hook's wall time towards `vp_overhead/fraction`. No decision rests on the clock."""
+def _hook(hook: Hook) -> Hook:
+    """Count a hook's wall time towards `vp_overhead/fraction`, and keep its errors from ending the fit."""
 
     @functools.wraps(hook)
-    def timed(self: "Fit", *args: Any) -> Any:
+    def guarded(self: "Fit", *args: Any) -> Any:
+        if self._off:
+            return None
         self._entered = time.perf_counter()
         try:
             return hook(self, *args)
+        except Exception as error:
+            if self._must_raise(error):
+                raise
+            self._off, self._keeping, self._trajectories, self._saved = True, False, {}, {}
+            self.abandon()
+            self.card.failed("Every diagnostic", error)
+            return None
         finally:
             self._spent += time.perf_counter() - self._entered
 
-    return cast(Hook, timed)
+    return cast(Hook, guarded)
 
 
 class Fit:
@@ -44,6 +54,8 @@ class Fit:
 
     Attributes:
         step: the step of the update that is being prepared, or of the weights between updates.
+        epoch: the epoch that the weights at rest come from. At the end of a fit, the Trainer has counted past it.
+        step_hooks: the hooks that it needs on every step.
     """
 
     def __init__(self, trainer: Trainer, callbacks: Sequence[Diagnostic]) -> None:
@@ -61,21 +73,36 @@ class Fit:
         self.report = Report(trainer)
         self.card = self.report.card
         self.capture = Capture(trainer, any(getattr(callback, "watch", False) for callback in callbacks))
+        self.step_hooks = ["on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end"]
+        if any(callback.kind == "SkipSGD" or getattr(callback, "watch", False) for callback in callbacks):
+            self.step_hooks.append("on_before_backward")
         self.data: FitData | None = None
+        self._coasting: Trajectory | None = None
         self.started = False
-        self.step = 0
+        self.step = self.epoch = 0
         self._dropper = UpdateDropper(trainer)
         self._trajectories: dict[int, Trajectory] = {}
         self._saved: dict[int, dict[str, Any]] = {}
         self._between_updates, self._keeping, self._updated = True, True, False
-        self._checked_at, self._finishing = -1, False
+        self._checked_at, self._finishing, self._off, self._trained = -1, False, False, False
         self._began = self._entered = self._spent = 0.0
+
+    def _must_raise(self, error: Exception) -> bool:
+        """Say whether an error that no single callback has absorbed ends the fit.
+
+        It does if the fit depends on the library, or if other ranks would be left waiting. A refusal does so only while
+        it costs no training.
+        """
+        needed = any(callback.kind == "SkipSGD" for callback in self.callbacks) or (
+            self.started and bool(self.monitors)
+        )
+        return needed or self.ranks.size > 1 or (isinstance(error, SetupError) and not self._trained)
 
     def _current_step(self) -> int:
         automatic = self.trainer.lightning_module.automatic_optimization
         return self.trainer.global_step if automatic else internals.logger_step(self.trainer)
 
-    @_timed
+    @_hook
     def start(self, state: dict[str, Any] | None) -> None:
         """Begin, from `state` if it was saved where this fit starts."""
         self._began, self.step = self._entered, self._current_step()
@@ -85,9 +112,12 @@ class Fit:
             self._saved = dict(state["trajectories"])
         self.started = True
 
-    @_timed
+    @_hook
     def before_batch(self, batch: Any, batch_index: int) -> None:
         """Keep the batch if its update will be looked at."""
+        if self._coasting and self.step < self._coasting.quiet_until and not self._coasting.outgrown:
+            return
+        self._coasting = None
         if self._between_updates:
             self._between_updates, self.step = False, self._current_step()
             trajectories = self._trajectories.values()
@@ -97,32 +127,31 @@ class Fit:
                 len(trajectories) < len(self.trainer.optimizers)
                 or bool(self.monitors.at_update)
                 or not self.trainer.lightning_module.automatic_optimization
-                or any(self._has_changed(t) or t.needs_batches(self.step) for t in trajectories)
+                or any(t.outgrown or t.needs_batches(self.step) for t in trajectories)
             )
         if self.data is None:
             self.data = FitData(self.trainer, self.ranks, self.callbacks[0].seed, batch)
         if self._keeping:
             self.capture.keep(batch, batch_index)
 
-    @staticmethod
-    def _has_changed(trajectory: Trajectory) -> bool:
-        return gradients.trained_count(trajectory.optimizer) != trajectory.trained_count
-
     def before_backward(self, loss: Tensor) -> None:
         """Keep the loss that training computed."""
         if self._keeping:
             self.capture.losses.append(loss.detach())
 
-    @_timed
+    @_hook
     def before_update(self, optimizer: Optimizer) -> None:
         """Decide on the skip, measure, and advance the schedules."""
         self._updated = True
+        if self._coasting:
+            self._coasting.coast(self.step)
+            return
         self.report.progress.restart(self.step)
         index = next((i for i, known in enumerate(self.trainer.optimizers) if known is optimizer), None)
         if index is None:
             return
         trajectory = self._trajectories.get(index)
-        if self.capture.batches and (trajectory is None or self._has_changed(trajectory)):
+        if self.capture.batches and (trajectory is None or trajectory.outgrown):
             trajectory = self._begin(index, optimizer, trajectory)
         if trajectory is None:
             return
@@ -131,8 +160,8 @@ class Fit:
             self._dropper.drop(optimizer, self.capture.buffers)
 
     def _begin(self, index: int, optimizer: Optimizer, earlier: Trajectory | None) -> Trajectory | None:
-        """Start a trajectory, or carry one over to a set of trained parameters that has changed."""
-        if earlier is None and not gradients.trained_count(optimizer):
+        """Start a trajectory, or carry one over to a set of trained parameters that has grown."""
+        if earlier is None and not gradients.trains_others(optimizer, ()):
             return None
         saved = earlier.state_dict() if earlier else self._saved.pop(index, None)
         trajectory = self._trajectories[index] = Trajectory(self, index, optimizer, saved)
@@ -140,27 +169,36 @@ class Fit:
             self.report.begin(self.step)
         return trajectory
 
-    @_timed
+    @_hook
     def after_batch(self) -> None:
         """Report on the update, if this batch ended in one."""
-        if not self._updated and self.trainer.lightning_module.automatic_optimization:
+        if self._coasting:
+            self.step, self._updated = self.step + self._updated, False
+            return
+        automatic = self.trainer.lightning_module.automatic_optimization
+        if automatic and not self._updated:
             return
         self._dropper.detach()
         for trajectory in self._trajectories.values():
             trajectory.after_update()
         self.capture.clear()
         self._between_updates, self._updated = True, False
-        self.step += 1
+        self.step, self._trained = self.step + 1, True
         if self.monitors and self.monitors.checked_after(self.trainer.global_step):
             self._refresh_monitors()
+        # Until something is due, the hooks take a short cut that does nothing but note each update.
+        if automatic and not self.monitors and 0 in self._trajectories and self._trajectories[0].can_coast(self.step):
+            self._coasting, self._keeping = self._trajectories[0], False
 
-    @_timed
+    @_hook
     def before_monitors_check(self) -> None:
         """Measure each monitored tag afresh."""
+        self.epoch = self.trainer.current_epoch
         if self.started and self.monitors and self._trajectories:
             self._refresh_monitors()
 
     def _refresh_monitors(self) -> None:
+        self.epoch = self.trainer.current_epoch
         self.report.progress.restart(self.step)
         if self._checked_at != self.step and self.monitors.at_rest:
             for trajectory in self._trajectories.values():
@@ -195,7 +233,7 @@ class Fit:
         except Exception as error:
             self.card.failed("Drawing the figures", error)
 
-    @_timed
+    @_hook
     def finish(self) -> dict[str, Any]:
         """Measure the final weights, write the report, and return the state that a further fit would start from."""
         self._finishing = True

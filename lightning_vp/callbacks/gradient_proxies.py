@@ -7,13 +7,14 @@ from functools import partial, reduce
 from operator import add
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_vp.callbacks.base import Diagnostic
 from lightning_vp.callbacks.by_layer import by_layer
 from lightning_vp.callbacks.inputs import Sample, note_if_unsplit
 from lightning_vp.callbacks.meter import GRADIENT, Meter, SetupError
 from lightning_vp.callbacks.moment import Moment, PendingUpdate, Terms
+from lightning_vp.callbacks.refusals import class_names
 from lightning_vp.core import checks
 from lightning_vp.core.estimate import Estimate
 from lightning_vp.core.geometry import Form, Forms, Geometry
@@ -91,7 +92,7 @@ class _GradientMeter(Meter):
         self._layers = layers_of(trajectory.space.names) if callback.by_layer else {}
         self._noise_scale = NoiseScale()
         modules = trajectory.trainer.lightning_module.modules()
-        self._least = 2 if any("BatchNorm" in type(m).__name__ or isinstance(m, nn.BatchNorm1d) for m in modules) else 1
+        self._least = 2 if any("BatchNorm" in name for module in modules for name in class_names(module)) else 1
         perturbed = callback.draws * trajectory.geometry_count
         self.cost = GRADIENT * (1 + self._heldout.steps * (1 + perturbed)) + perturbed * trajectory.data.draw_cost
 
@@ -112,7 +113,7 @@ class _GradientMeter(Meter):
 
     def measure(self, moment: Moment) -> None:
         assert moment.update is not None
-        moment.figures["vp_gradient/norm"] = moment.update.norm
+        moment.figures["vp_gradient/norm"] = moment.update.norm()
         self._fluctuation(moment, moment.update)
         if self._layers:
             for geometry in moment.geometries:

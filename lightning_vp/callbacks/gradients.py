@@ -1,6 +1,7 @@
 """Reads the trained parameters and their gradient G from an optimizer, without changing either."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cache
 
 from lightning.pytorch import Trainer
 from torch import Tensor
@@ -8,15 +9,20 @@ from torch.optim import Optimizer
 
 from lightning_vp.callbacks.capture import Capture
 from lightning_vp.callbacks.data import FitData
+from lightning_vp.callbacks.meter import SetupError
 from lightning_vp.callbacks.moment import PendingUpdate
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.core.space import ParameterSpace
 from lightning_vp.probing import batches, internals
 
 
-def trained_count(optimizer: Optimizer) -> int:
-    """Return how many tensors the optimizer can move. A change shows that some were frozen or unfrozen."""
-    return len([p for group in optimizer.param_groups for p in group["params"] if p.requires_grad])
+def trains_others(optimizer: Optimizer, known: Collection[int]) -> bool:
+    """Say whether the optimizer can move a tensor whose id is not in `known`, such as one that was just unfrozen."""
+    for group in optimizer.param_groups:
+        for p in group["params"]:
+            if id(p) not in known and p.requires_grad and p.numel():
+                return True
+    return False
 
 
 def space_of(trainer: Trainer, optimizer: Optimizer, ranks: Ranks, known: Sequence[str]) -> ParameterSpace:
@@ -26,7 +32,10 @@ def space_of(trainer: Trainer, optimizer: Optimizer, ranks: Ranks, known: Sequen
     outside = held.keys() - set(map(id, named.values()))
     named |= {f"optimizer.{n}": p for n, (p, _) in enumerate(held.values()) if id(p) in outside}
     if missing := [name for name in known if name not in named]:
-        raise ValueError(f"the checkpoint's state covers the parameter {missing[0]!r}, which the module lacks")
+        raise SetupError(
+            f"The checkpoint's noise covers the parameter {missing[0]!r}, which the module lacks. "
+            "Resume with the module as it was saved, or load the weights alone."
+        )
     trained = [name for name, p in named.items() if id(p) in held and p.requires_grad and p.numel()]
     parameters = {name: named[name] for name in (*known, *trained)}
     return ParameterSpace(parameters, [held.get(id(p), (p, 0))[1] for p in parameters.values()], ranks)
@@ -38,20 +47,23 @@ def pending_update(
     """Describe the update that is about to be made: accumulated, averaged over ranks, unscaled and not yet clipped."""
     gradients = [p.grad for p in space.parameters]
     present = [gradient for gradient in gradients if gradient is not None]
-    norm = space.norm_of(present) if present else space.scalar(float("nan"))
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     unscale: Tensor | None = None
     if scaler is not None and internals.unscales_in_step(optimizer):
         unscale = 1 / scaler.scale(space.scalar(1.0))  # reads the scale without waiting for the device
-        norm = norm * unscale
     losses = list(capture.losses)
+
+    @cache
+    def norm() -> Tensor:
+        scaled = space.norm_of(present) if present else space.scalar(float("nan"))
+        return scaled if unscale is None else scaled * unscale
 
     def gradient() -> Tensor:
         flat = space.flatten(gradients)
         return flat if unscale is None else flat.mul_(unscale)
 
     def loss() -> float:
-        total = ranks.sum(sum((loss.double().sum() for loss in losses), space.scalar(0.0)) / ranks.size).item()
+        total = sum(ranks.gather(sum(map(float, losses)))) / ranks.size
         return total if scaler is None else total / scaler.get_scale()
 
     local = [(batch, data.count(batch)) for batch in capture.batches]

@@ -1,5 +1,6 @@
 """The interface between a fit and one callback's work."""
 
+import math
 from typing import Any
 
 from lightning_vp.callbacks.moment import Moment
@@ -7,7 +8,7 @@ from lightning_vp.callbacks.moment import Moment
 #: The cost of a probe's passes over one training batch, in training steps. A step also loads, logs and updates.
 FORWARD, GRADIENT = 0.27, 0.9
 #: The cost of a Hessian product, its share of the graph included.
-HESSIAN_PRODUCT = 3.0
+HESSIAN_PRODUCT = 2.0
 
 
 class SetupError(ValueError):
@@ -27,9 +28,10 @@ class Meter:
     at_rest = True
     essential = False
 
-    def observes(self, step: int) -> bool:
-        """Say whether `observe` needs this update's batches, measured or not."""
-        return False
+    @property
+    def observes_from(self) -> float:
+        """The step from which `observe` needs every update's batches, measured or not."""
+        return math.inf
 
     def observe(self, moment: Moment) -> None:
         """Look at an update before anything is measured. This is where it can be skipped."""

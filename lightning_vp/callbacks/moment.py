@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ class PendingUpdate:
     """The update that the optimizer is about to make.
 
     Attributes:
+        norm: returns ‖G‖, which is NaN if there is no gradient.
         gradient: returns a fresh copy of G.
         present: for each parameter, whether training gave it a gradient.
         batches: the micro-batches, if this step keeps them.
@@ -29,7 +31,7 @@ class PendingUpdate:
         loss: returns the loss that training computed, on the host.
     """
 
-    norm: Tensor
+    norm: Callable[[], Tensor]
     gradient: Callable[[], Tensor]
     present: Sequence[bool]
     rates: Sequence[float | Tensor]
@@ -52,15 +54,14 @@ class Moment:
 
     Attributes:
         buffers: the buffers as they were before this update's batches, which loss probes use.
-        applied: whether the update counts: it is finite and not skipped. A 0-d bool, false at rest.
         heldout_rate: gives the rate function of the samples behind `penalties`.
     """
 
     step: int
     epoch: int
+    device: torch.device
     update: PendingUpdate | None
     buffers: SavedBuffers | None
-    applied: Tensor
     skipped: bool = False
     geometries: list[Geometry] = field(default_factory=list)
     figures: dict[str, Figure] = field(default_factory=dict)
@@ -71,6 +72,13 @@ class Moment:
     _cache: dict[tuple[object, ...], Any] = field(default_factory=dict)
     _stack: ExitStack | None = None
     _open: tuple[tuple[object, ...], Passes] | None = None
+
+    @cached_property
+    def applied(self) -> Tensor:
+        """Whether the update counts: it is finite and not skipped. A 0-d bool, to be read after the decision."""
+        if self.update is None or self.skipped:
+            return torch.zeros((), dtype=torch.bool, device=self.device)
+        return self.update.norm().isfinite()
 
     def passes(self, probe: Probe, train: bool = False, dtype: torch.dtype = torch.float32) -> Passes:
         """Return passes in the modes of training or in eval mode. They are valid until others are asked for."""

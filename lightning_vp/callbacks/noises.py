@@ -79,7 +79,10 @@ class Noises:
                     f"The schedule {key!r} was saved as [{entry['signature']}] and is now [{self._signatures[key]}], "
                     "so its Σ_{1:t} cannot continue. Resume with the saved settings, or use a new name."
                 )
-            noise.load_state_dict(entry["state"], saved["dimension"])
+            try:
+                noise.load_state_dict(entry["state"], saved["dimension"])
+            except ValueError as error:
+                raise SetupError(f"The schedule {key!r} cannot continue. {error}") from error
             whole = entry["unbroken"]
         else:
             whole = step == 0 or noise.constant

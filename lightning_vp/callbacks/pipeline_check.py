@@ -60,13 +60,14 @@ class PipelineCheck:
         """Whether the verdict is final."""
         return not self._starts
 
-    def observes(self, step: int) -> bool:
-        """Say whether the update at `step` is in a window."""
-        return bool(self._starts) and step >= self._starts[0]
+    @property
+    def observes_from(self) -> float:
+        """The first step of the current or the next window."""
+        return self._starts[0] if self._starts else math.inf
 
     def observe(self, moment: Moment) -> None:
         """Score this update's batches, and give the verdict at the end of a window."""
-        if not self.observes(moment.step) or moment.update is None:
+        if moment.step < self.observes_from or moment.update is None:
             return
         if moment.epoch > 0 or (rate := self._window or moment.rate(self._probe, self._heldout.pieces)) is None:
             self._starts, self._window = [] if moment.epoch > 0 else self._starts[1:], None

@@ -7,9 +7,12 @@ from lightning.pytorch import Trainer
 
 from lightning_vp.callbacks.refusals import class_names
 from lightning_vp.core.cadence import Cadence
+from lightning_vp.core.space import ParameterSpace
 
 #: Lightning writes this into `max_epochs`, before any hook runs, when the user has set no limit.
 _UNSET_EPOCHS = 1000
+#: A fit that may end at any step has had its minimum of measurements after this many.
+_ANY_TIME = 17
 
 
 def planned_steps(trainer: Trainer) -> int | None:
@@ -20,10 +23,26 @@ def planned_steps(trainer: Trainer) -> int | None:
     return int(steps) if 0 < steps < math.inf else None
 
 
-def _may_stop_early(trainer: Trainer) -> bool:
-    stoppers = any(class_names(callback) & {"EarlyStopping", "Timer", "SkipSGD"} for callback in trainer.callbacks)  # type: ignore[attr-defined]
+def weight_traffic(space: ParameterSpace) -> float:
+    """Return the factor on the count of passes for copying and perturbing the weights.
+
+    That adds half again on large matrices, which a batch uses once, and little on convolutions or small models.
+    """
+    in_matrices = sum(p.numel() for p in space.parameters if p.ndim <= 2)
+    return 1 + 0.5 * in_matrices / max(space.dimension, 1e7)
+
+
+def _earliest_end(trainer: Trainer) -> int | None:
+    """Return the step at which the fit may first stop, or None if it will run as planned."""
+    callbacks = set().union(*map(class_names, trainer.callbacks))  # type: ignore[attr-defined]
     open_ended = math.isinf(trainer.num_training_batches) and trainer.max_epochs != -1
-    return stoppers or open_ended or (len(trainer.optimizers) > 1 and trainer.max_steps != -1)
+    shared_limit = len(trainer.optimizers) > 1 and trainer.max_steps != -1
+    if planned_steps(trainer) is None or open_ended or shared_limit or "Timer" in callbacks:
+        return _ANY_TIME
+    if callbacks & {"EarlyStopping", "SkipSGD"}:
+        first_check = min(trainer.val_check_batch or math.inf, trainer.num_training_batches)
+        return _ANY_TIME if math.isinf(first_check) else math.ceil(first_check / trainer.accumulate_grad_batches)
+    return None
 
 
 class Plan:
@@ -35,7 +54,7 @@ class Plan:
         self._periods, self._costs, self._budget = periods, costs, budget
         self._planned = planned_steps(trainer)
         paced = {name: cost for name, cost in costs.items() if periods[name] is None}
-        self._cadence = Cadence(paced, budget, self._planned, _may_stop_early(trainer))
+        self._cadence = Cadence(paced, budget, self._planned, _earliest_end(trainer))
         self.owed: set[str] = set()
         self._spent = 0.0
         self._upcoming = {name: self._next_due(name, step) for name in costs}
@@ -53,6 +72,11 @@ class Plan:
             if due <= step:
                 self.owed.add(name)
                 self._upcoming[name] = self._next_due(name, step + 1)
+
+    @property
+    def next_step(self) -> float:
+        """The next step at which anything is due."""
+        return min(self._upcoming.values(), default=math.inf)
 
     def paid(self, name: str) -> None:
         """Count one measurement."""

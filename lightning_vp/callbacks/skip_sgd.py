@@ -5,8 +5,6 @@ import math
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from lightning_vp.callbacks.base import Diagnostic
 from lightning_vp.callbacks.inputs import Sample
 from lightning_vp.callbacks.meter import Meter, SetupError
@@ -119,8 +117,9 @@ class _SkipMeter(Meter):
                 "Pass `loss_fn=lambda module, batch: ...` with one loss per sample."
             )
 
-    def observes(self, step: int) -> bool:
-        return not self._pipelines.differ
+    @property
+    def observes_from(self) -> float:
+        return math.inf if self._pipelines.differ else 0
 
     def observe(self, moment: Moment) -> None:
         assert moment.update is not None
@@ -136,7 +135,7 @@ class _SkipMeter(Meter):
         if not abnormal or self._callback.dry_run:
             self._screen.age += 1
             return
-        moment.skipped, moment.applied = True, torch.zeros_like(moment.applied)
+        moment.skipped = True
         if self._counts["in_a_row"] >= self._patience:
             moment.close()
             self._trajectory.trainer.should_stop = True

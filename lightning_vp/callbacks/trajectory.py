@@ -14,7 +14,7 @@ from lightning_vp.callbacks.base import Diagnostic
 from lightning_vp.callbacks.meter import Meter, SetupError
 from lightning_vp.callbacks.moment import Moment, PendingUpdate
 from lightning_vp.callbacks.noises import Noises
-from lightning_vp.callbacks.plan import Plan, planned_steps
+from lightning_vp.callbacks.plan import Plan, planned_steps, weight_traffic
 from lightning_vp.callbacks.sums import Sums
 from lightning_vp.core.schedules.base import Update
 from lightning_vp.core.space import default_sigma
@@ -40,7 +40,7 @@ class Trajectory:
         self.suffix = f"/optimizer_{index}" if len(self.trainer.optimizers) > 1 else ""
         self.space = gradients.space_of(self.trainer, optimizer, self.ranks, saved["parameters"] if saved else ())
         refusals.check_sharding(self.space, self.ranks.size)
-        self.trained_count = gradients.trained_count(optimizer)
+        self._known = set(map(id, self.space.parameters))
         updates = planned_steps(self.trainer) or _UNPLANNED_UPDATES
         self.sigma: float = saved["sigma"][0] if saved else default_sigma(self.space, updates)
         self._sigma_updates: int = saved["sigma"][1] if saved else updates
@@ -52,7 +52,8 @@ class Trajectory:
         self._sums: Sums | None = None
         self._unreported: Moment | None = None
         self._backlog = Backlog(self.space)
-        self._last_step, self._epoch = -1, self.trainer.current_epoch
+        self.quiet_until = 0.0
+        self._last_step = -1
         self._build(saved or {})
         self.first_update = None
 
@@ -71,7 +72,7 @@ class Trajectory:
             self._guarded(name, partial(self._add_meter, name, callback, saved), essential=name == "SkipSGD")
         if "GradientProxies" in self.meters:
             self._sums = Sums(self, by_name["GradientProxies"].sub_gaussian, saved.get("sums"))
-        costs = {name: meter.cost for name, meter in self.meters.items()}
+        costs = {name: meter.cost * weight_traffic(self.space) for name, meter in self.meters.items()}
         periods = {name: by_name[name].every_n_steps for name in self.meters}
         self.plan = Plan(
             self.trainer, costs, periods, self.callbacks[0].budget / len(self.trainer.optimizers), self.step
@@ -82,6 +83,11 @@ class Trajectory:
         self.meters[name] = callback.meter(self)
         if name in saved.get("meters", ()):
             self.meters[name].load_state_dict(saved["meters"][name])
+
+    @property
+    def outgrown(self) -> bool:
+        """Whether the optimizer now trains parameters outside the space."""
+        return gradients.trains_others(self.optimizer, self._known)
 
     @property
     def geometry_count(self) -> int:
@@ -128,30 +134,23 @@ class Trajectory:
     def needs_batches(self, step: int) -> bool:
         """Say whether the update at `step` must be kept for a callback or a schedule."""
         for name, meter in self.meters.items():
-            if meter.observes(step) or (name in self.plan.owed and meter.cost > Meter.cost):
+            if meter.observes_from <= step or (name in self.plan.owed and meter.cost > Meter.cost):
                 return True
         return self.noises is not None and self.noises.needs_batches
 
     def before_update(self, step: int, forced: Collection[str]) -> bool:
         """Decide, measure and advance the schedules. Return whether the update is to be skipped."""
         self.after_update()
-        self._epoch = self.trainer.current_epoch
-        if not (self.fit.capture.batches or self.plan.owed) and (self.noises is None or self.noises.constant):
-            if self.noises:
-                self._backlog.add(step, gradients.learning_rates(self.optimizer))
-            if len(self._backlog) >= LONGEST_BACKLOG:
-                self._clear_backlog()
-            return False
         self._clear_backlog()
         update = self._pending_update()
-        moment = Moment(step, self._epoch, update, self.fit.capture.buffers, update.norm.isfinite())
+        moment = Moment(step, self.trainer.current_epoch, self.space.device, update, self.fit.capture.buffers)
         # Under manual optimization an optimizer may step twice in one batch, and the axis has room for one of them.
         first, self._last_step = step != self._last_step, step
         try:
             if first and update.batches:
                 self._settle_probes(update.batches[0])
                 for name, meter in list(self.meters.items()):
-                    if meter.observes(step):
+                    if meter.observes_from <= step:
                         self._guarded(name, partial(meter.observe, moment), meter.essential)
             if self._sums:
                 self._sums.information.record([step], [update.rates], moment.applied)
@@ -160,13 +159,27 @@ class Trajectory:
             moment.close()
             if self.noises:
                 self.noises.advance(
-                    Update(step, update.norm, update.gradient, partial(self._curve, moment)), moment.applied
+                    Update(step, update.norm(), update.gradient, partial(self._curve, moment)), moment.applied
                 )
         finally:
             moment.close()
         moment.update = None  # or it would keep the gradients alive
         self._unreported = moment
         return moment.skipped
+
+    def can_coast(self, step: int) -> bool:
+        """Say whether `coast` can stand in for `before_update` from `step` up to `quiet_until`, and set that."""
+        if self.plan.owed or (self.noises and not self.noises.constant):
+            return False
+        self.quiet_until = min([self.plan.next_step, *(meter.observes_from for meter in self.meters.values())])
+        return step < self.quiet_until
+
+    def coast(self, step: int) -> None:
+        """Note an update that nothing needs to see."""
+        if self.noises:
+            self._backlog.add(step, gradients.learning_rates(self.optimizer))
+            if len(self._backlog) >= LONGEST_BACKLOG:
+                self._clear_backlog()
 
     def _clear_backlog(self) -> None:
         if self._backlog and self.noises:
@@ -217,7 +230,7 @@ class Trajectory:
     def measure_at_rest(self, step: int, names: Collection[str] | None = None) -> None:
         """Measure the current weights, with the named callbacks or all that can."""
         self._clear_backlog()
-        moment = Moment(step, self._epoch, None, None, torch.zeros((), dtype=torch.bool, device=self.space.device))
+        moment = Moment(step, self.fit.epoch, self.space.device, None, None)
         try:
             self._measure(moment, [name for name, m in self.meters.items() if m.at_rest and name in (names or [name])])
         finally:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_vp.core.covariance import Covariance, DenseCovariance
+from lightning_vp.core.covariance import Covariance, DenseCovariance, column_squares
 from lightning_vp.core.space import ParameterSpace
 
 
@@ -30,7 +30,7 @@ class AccumulatedCovariance:
         if isinstance(covariance, DenseCovariance):
             self._add("dense", covariance.matrix, weight)
         elif (factors := covariance.factors) is not None:
-            self._add("low_rank_diagonal", torch.linalg.vector_norm(factors, dim=0).square(), weight)
+            self._add("low_rank_diagonal", column_squares(factors), weight)
             # NumPy fills row by row, so draw j is the same however many draws are kept.
             mix = torch.from_numpy(np.random.default_rng(seed).standard_normal((self.samples, len(factors))))
             if "low_rank_draws" not in self._sums:

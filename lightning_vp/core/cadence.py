@@ -13,8 +13,6 @@ _MAX_MULTIPLE = 8
 _RAMP = 4
 #: The part of the budget kept for set-up, bookkeeping at every step and reporting.
 _RESERVE = 0.1
-#: Where a fit may end at any time, these steps secure the minimum number of measurements.
-_EARLY_STEPS = (1, 2, 4, 8, 16)
 
 
 class Cadence:
@@ -24,10 +22,12 @@ class Cadence:
         costs: what one measurement of each figure costs, in training steps.
         budget: the share of training that all of them may take together.
         planned: the number of steps that the fit will take at most, if that is known.
-        may_stop_early: whether it may take fewer.
+        earliest_end: the fewest that it may take, if it can stop early. The minimum is then measured before that.
     """
 
-    def __init__(self, costs: Mapping[str, float], budget: float, planned: int | None, may_stop_early: bool) -> None:
+    def __init__(
+        self, costs: Mapping[str, float], budget: float, planned: int | None, earliest_end: int | None
+    ) -> None:
         allowance = budget * (1 - _RESERVE)
         dearest, total = max(costs.values(), default=1.0), sum(costs.values()) or 1.0
         spare = math.inf if planned is None else allowance * planned / _GOOD_CURVE - total
@@ -36,12 +36,16 @@ class Cadence:
             wanted = min(_MAX_MULTIPLE, round(dearest / cost))
             extra = wanted - 1 if cost < total / 100 else int(min(wanted - 1, max(spare, 0) / cost))
             self._multiples[name], spare, total = 1 + extra, spare - extra * cost, total + extra * cost
-        self._early = _EARLY_STEPS if planned is None or may_stop_early else ()
+        self._early = (
+            {max((earliest_end - 1) >> k, MIN_MEASUREMENTS - 1 - k) for k in range(MIN_MEASUREMENTS)}
+            if earliest_end
+            else set()
+        )
         self._every_step = planned is not None and planned <= 2 * MIN_MEASUREMENTS
         if planned is None:
             self._interval = total / allowance
         else:
-            count = max(int(allowance * planned / total), MIN_MEASUREMENTS)
+            count = max(int(allowance * planned / total) - len(self._early), MIN_MEASUREMENTS)
             self._interval = max(planned, 1) * (count + _RAMP) / count**2
 
     def _ticks(self, name: str, steps: int) -> int:

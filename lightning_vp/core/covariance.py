@@ -12,6 +12,14 @@ from lightning_vp.core.space import ParameterSpace
 MAX_DENSE_DIMENSION = 2048
 
 
+def column_squares(factors: Tensor) -> Tensor:
+    """Return the diagonal of FᵀF. Row by row is many times faster than a reduction down so short an axis."""
+    total = factors[0].square()
+    for row in factors[1:]:
+        total.addcmul_(row, row)
+    return total
+
+
 class Covariance(ABC):
     """Σ = diag(`ridge`) + FᵀF, where F is `factors`, a stack of vectors or None.
 
@@ -43,9 +51,7 @@ class Covariance(ABC):
 
     def diagonal(self) -> Tensor:
         """Return the diagonal of Σ."""
-        if self.factors is None:
-            return self.ridge
-        return self.ridge + torch.linalg.vector_norm(self.factors, dim=0).square()
+        return self.ridge if self.factors is None else column_squares(self.factors).add_(self.ridge)
 
     def trace(self) -> Tensor:
         """Return Tr Σ."""
@@ -83,6 +89,9 @@ class DiagonalCovariance(Covariance):
 
     def solve(self, x: Tensor) -> Tensor:
         return x / self.ridge
+
+    def inverse_norm(self, x: Tensor) -> Tensor:
+        return self.space.sum(column_squares(torch.atleast_2d(x)).div_(self.ridge))
 
     def precision_diagonal(self) -> Tensor:
         return 1 / self.ridge.double()

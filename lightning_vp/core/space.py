@@ -1,7 +1,7 @@
 """The space of the trained parameters. A vector in it is one flat tensor: this process's shard, if they are sharded."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -130,9 +130,19 @@ class ParameterSpace:
         return self.dot(vector, vector).sqrt()
 
     def part_norms(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Return the norm of this process's part of each tensor, in one operation."""
+        """Return the norm of this process's part of each tensor."""
         parts = [x if type(x) is Tensor and not x.is_sparse else dense(x) for x in tensors]
-        return torch._foreach_norm(parts, 2, dtype=self.dtype)
+        if self.device.type != "cpu" or self.size < 4 * _CHUNK:
+            return torch._foreach_norm(parts, 2, dtype=self.dtype)
+        # On the CPU a norm runs on one thread, and a dot product on all.
+        flat = [
+            x.view(-1) if x.numel() > _CHUNK // 8 and x.dtype == self.dtype and x.is_contiguous() else None
+            for x in parts
+        ]
+        return [
+            torch.linalg.vector_norm(x, dtype=self.dtype) if v is None else _dot(v, v).sqrt()
+            for x, v in zip(parts, flat, strict=True)
+        ]
 
     def joined(self, part_norms: Tensor) -> Tensor:
         """Return the whole norm from `part_norms` along the last axis."""
@@ -149,27 +159,37 @@ class ParameterSpace:
     def products(self, rows: Tensor, columns: Tensor, divisor: Tensor) -> Tensor:
         """Return rows · diag(1/divisor) · columnsᵀ in float64, for two stacks of vectors."""
         result = rows.new_zeros(len(rows), len(columns), dtype=torch.float64)
-        divisor = divisor.expand(self.size)
         for chunk in self.chunks():
-            result.addmm_(rows[:, chunk].double(), (columns[:, chunk].double() / divisor[chunk]).T)
-        return self._shards.sum(result)
+            left = rows[:, chunk].double()
+            right = left if columns is rows else columns[:, chunk].double()
+            result.addmm_(left, (right / divisor[chunk] if divisor.ndim else right).T)
+        return self._shards.sum(result if divisor.ndim else result / divisor)
 
-    def normal(self, seed: int) -> Tensor:
-        """Return a standard normal vector. Its values do not depend on how the parameters are sharded."""
+    def _draw(self, seed: int, fill: Callable[[Tensor, torch.Generator], Tensor]) -> Tensor:
+        """Fill a vector parameter by parameter, so that its values do not depend on how the parameters are sharded."""
         generator = torch.Generator(self.device).manual_seed(seed)
         vector = torch.empty(self.size, dtype=self.dtype, device=self.device)
         for index, part in enumerate(vector.split(self._sizes)):
             if self.sharded:
-                whole = part.new_empty(self.parameters[index].numel())
-                part.copy_(self._own(index, whole.normal_(generator=generator)))
+                part.copy_(self._own(index, fill(part.new_empty(self.parameters[index].numel()), generator)))
             else:
-                part.normal_(generator=generator)
+                fill(part, generator)
         return vector
 
+    def normal(self, seed: int) -> Tensor:
+        """Return a standard normal vector."""
+        return self._draw(seed, lambda part, generator: part.normal_(generator=generator))
+
     def signs(self, seed: int) -> Tensor:
-        """Return a vector of independent ±1."""
-        vector = self.normal(seed)
-        return torch.copysign(vector.new_ones(()), vector, out=vector)
+        """Return a vector of independent ±1, made eight at a time from random bytes."""
+        bits = torch.arange(256, device=self.device)[:, None] >> torch.arange(8, device=self.device) & 1
+        table = (2 * bits - 1).to(self.dtype)
+
+        def fill(part: Tensor, generator: torch.Generator) -> Tensor:
+            rows = torch.randint(256, (-(-len(part) // 8),), generator=generator, device=self.device)
+            return part.copy_(table.index_select(0, rows).view(-1)[: len(part)])
+
+        return self._draw(seed, fill)
 
     def export(self, tensor: Tensor) -> Tensor:
         """Return a CPU copy of a state tensor with its shards joined, so that any number of processes can load it."""

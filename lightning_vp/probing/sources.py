@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from lightning_vp.core.randomness import borrowed_global_streams, generator_for, seed_for
 from lightning_vp.core.ranks import Ranks
-from lightning_vp.probing import batches, indexed, streams
+from lightning_vp.probing import batches, indexed, internals, streams
 from lightning_vp.probing.batches import Piece, SampleCounter
 from lightning_vp.probing.snapshot import Snapshot
 
@@ -100,6 +100,8 @@ class Source:
         """The number of distinct samples, or None for a stream."""
         if self.indices is None:
             return None
+        if isinstance(sampler := internals.unsharded_sampler(self.loader.sampler), WeightedRandomSampler):
+            return int(sampler.weights.count_nonzero())
         own = len(self.indices) if isinstance(self.indices, range) else len(set(self.indices))
         return own if self._shared else sum(self._ranks.gather(own))
 

@@ -20,6 +20,7 @@ class Gap:
     rate: RateFunction
     train: Tensor | None
     batch_size: int
+    comparable: bool
 
 
 def _last(curves: Curves, tag: str, step: int | None = None) -> float | None:
@@ -32,6 +33,8 @@ def memorisation(curves: Curves, gap: Gap, suffix: str) -> list[str]:
     """Say whether the training set's loss is abnormally low, and since when."""
     if gap.train is None or not gap.train.isfinite().all():
         return []
+    if not gap.comparable:
+        return ["Memorisation cannot be judged, since the training and held-out pipelines differ."]
     heldout, train = gap.rate.mean.item(), gap.train.mean().item()
     error = 1.96 * math.sqrt(
         gap.rate.variance.item() / len(gap.rate.losses) + gap.train.var(correction=0).item() / len(gap.train)

@@ -22,7 +22,7 @@ class CurvatureAware(Schedule):
 
     On every `every_n_steps`-th update, starting with the first, z ⊙ Hz is averaged over `draws` sign vectors z on that
     update's batch. h is the moving average of those, with decay β and corrected for its start at 0. Without `sigma`,
-    Σ_t = diag(σ²/(1 + c·(|h|/h̄ − 1))), clamped. It keeps one vector, and each draw costs about three training steps.
+    Σ_t = diag(σ²/(1 + c·(|h|/h̄ − 1))), clamped. It keeps one vector, and each draw costs about two training steps.
 
     Example:
         >>> CurvatureAware(every_n_steps=20)
