@@ -227,6 +227,17 @@ class Manual(Model):
         self.optimizers().step()
 
 
+class KeepsItsGraph(Manual):
+    """Steps while a graph that it will use again is still alive."""
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        hidden = self.net[:2](batch[0])
+        self.manual_backward(F.cross_entropy(self.net[2](hidden), batch[1]), retain_graph=True)
+        self.optimizers().step()
+        self.manual_backward(hidden.sum())
+
+
 def per_sample(module, batch):
     return F.cross_entropy(module.net(batch[0]), batch[1], reduction="none")
 
@@ -385,6 +396,13 @@ SETUPS = {
     "accumulation": trainer_options(accumulate_grad_batches=3),
     "clipping": trainer_options(gradient_clip_val=0.01),
     "manual optimization": Setup(Manual, shared={"loss_fn": per_sample}),
+    "manual optimization in bf16": Setup(
+        Manual, shared={"loss_fn": per_sample}, options=lambda: {"precision": "bf16-mixed"}
+    ),
+    "a live graph": Setup(KeepsItsGraph, shared={"loss_fn": per_sample}),
+    "nesterov": Setup(
+        lambda: Model(mlp(), optimizer=lambda m: torch.optim.SGD(m.parameters(), 0.1, 0.9, nesterov=True, foreach=True))
+    ),
     "overfit_batches": trainer_options(overfit_batches=2),
     "no validation loop": trainer_options(limit_val_batches=0),
     "rare validation": trainer_options(num_sanity_val_steps=0, check_val_every_n_epoch=2),

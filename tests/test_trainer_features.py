@@ -18,7 +18,7 @@ import lightning_vp as vp
 from lightning_vp.reporting.tags import family_of
 from tests.harness import QUIET, Recorder, assert_identical, fit_with_and_without, seed_all
 from tests.models import Model, Stream, blob_loaders, blobs, cross_entropy, mlp
-from tests.setups import SETUPS, Unfreezes, trainable_only
+from tests.setups import SETUPS, Manual, Unfreezes, per_sample, trainable_only
 
 
 def test_csv_and_tensorboard_get_the_same_scalars(fit, tmp_path):
@@ -224,3 +224,23 @@ def test_both_networks_of_a_gan_get_figures(fit):
     assert {"vp_sharpness/s/optimizer_0", "vp_sharpness/s/optimizer_1"} <= result.tags
     with pytest.raises(vp.SetupError, match=r"'generator\.weight' a gradient.*one per optimizer"):
         fit(Gan(), vp.diagnostics(loss_fn=Gan.critic_losses), *blob_loaders(), max_epochs=1)
+
+
+def test_an_optimizer_that_steps_behind_lightnings_back_is_pointed_out(fit):
+    class Raw(Manual):
+        def optimizers(self):
+            return super().optimizers(use_pl_optimizer=False)
+
+    with pytest.warns(vp.DiagnosticWarning, match="Optimizer 0 took no step that Lightning saw"):
+        fit(Raw(), vp.diagnostics(loss_fn=per_sample), *blob_loaders(), max_epochs=1)
+
+
+def test_probes_run_in_full_precision_and_put_the_setting_back(fit, monkeypatch):
+    def loss(module, batch):
+        seen.add((module.training, kernel.fp32_precision, torch.is_autocast_enabled(module.device.type)))
+        return cross_entropy(module, batch)
+
+    seen, kernel = set(), torch.backends.cuda.matmul if torch.cuda.is_available() else torch.backends.mkldnn.matmul
+    monkeypatch.setattr(kernel, "fp32_precision", "tf32")
+    fit(Model(mlp(), loss), [vp.BatchAbnormality()], *blob_loaders(), max_steps=2, precision="bf16-mixed")
+    assert seen == {(True, "tf32", True), (False, "ieee", False)}
