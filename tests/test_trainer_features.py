@@ -2,6 +2,7 @@
 
 import csv
 import pickle
+from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -235,12 +236,13 @@ def test_an_optimizer_that_steps_behind_lightnings_back_is_pointed_out(fit):
         fit(Raw(), vp.diagnostics(loss_fn=per_sample), *blob_loaders(), max_epochs=1)
 
 
-def test_probes_run_in_full_precision_and_put_the_setting_back(fit, monkeypatch):
+def test_probes_run_in_full_precision_and_put_the_setting_back(fit, request):
     def loss(module, batch):
         seen.add((module.training, kernel.fp32_precision, torch.is_autocast_enabled(module.device.type)))
         return cross_entropy(module, batch)
 
     seen, kernel = set(), torch.backends.cuda.matmul if torch.cuda.is_available() else torch.backends.mkldnn.matmul
-    monkeypatch.setattr(kernel, "fp32_precision", "tf32")
+    request.addfinalizer(partial(setattr, kernel, "fp32_precision", kernel.fp32_precision))
+    kernel.fp32_precision = "tf32"
     fit(Model(mlp(), loss), [vp.BatchAbnormality()], *blob_loaders(), max_steps=2, precision="bf16-mixed")
     assert seen == {(True, "tf32", True), (False, "ieee", False)}
