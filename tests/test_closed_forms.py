@@ -216,6 +216,9 @@ def check_losses(e):
         / sum((s + 1) ** 8 * signal[s] for s in MEASURED if s <= t)
         for t in MEASURED
     }
+    expected["vp_abnormality/log10_p/high"] = {
+        t: x if alpha[t] < 0 else np.log10(1 - 10**x) for t, x in expected["vp_abnormality/log10_p"].items()
+    }
     expected["vp_gradient/noise_scale"] = {t: ratio for t, ratio in ratios.items() if ratio > 0}
     for tag, values in expected.items():
         e.exact(tag, values)

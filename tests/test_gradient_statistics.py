@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_vp as vp
 from tests.harness import Recorder
-from tests.models import Model, blob_loaders, blobs, least_squares, mlp, regression
+from tests.models import Model, blob_loaders, blobs, cross_entropy, least_squares, mlp, regression
 
 
 def frozen(module):
@@ -122,3 +122,20 @@ def test_the_default_sigma(fit):
 
     assert sigma(max_epochs=50, accumulate_grad_batches=3) == pytest.approx(0.05 * 0.2 / 100**0.5)
     assert sigma() == sigma(max_epochs=-1) == pytest.approx(0.05 * 0.2 / 10_000**0.5)
+
+
+def test_gradients_that_the_step_leaves_behind_do_not_reach_the_figures(fit):
+    def adversarial(leaves_gradients):
+        def loss(module, batch):
+            x = batch[0].clone().requires_grad_()
+            cross_entropy(module, (x, batch[1])).backward(inputs=None if leaves_gradients else x)
+            return cross_entropy(module, (batch[0] + 0.1 * x.grad.sign(), batch[1]))
+
+        return loss
+
+    clean, littered = (
+        fit(Model(mlp(), adversarial(flag)), [vp.GradientProxies(every_n_steps=2)], *blob_loaders(), max_steps=4)
+        for flag in (False, True)
+    )
+    assert "vp_deviation/isotropic" in clean.tags
+    assert littered.ours() == clean.ours()

@@ -19,7 +19,7 @@ from lightning_vp.reporting.run_card import as_text
 from lightning_vp.reporting.writer import Writer
 from tests import algebra
 from tests.harness import assert_identical
-from tests.models import Model, blob_loaders, blobs, least_squares, mlp, regression
+from tests.models import Model, blob_loaders, blobs, least_squares, mlp, poisoned, regression
 
 DEFAULT_FIGURES = {
     "1_perturbation_scale",
@@ -102,9 +102,34 @@ def test_a_trend_is_claimed_only_where_the_bands_are_apart(last, verdict):
     assert f"is {last:.3g} ± 0.1 (95%), and {verdict}" in sentence
 
 
-@pytest.mark.parametrize(("count", "verdict"), [(14, "No more batches"), (60, "Some data looks bad")])
-def test_bad_data_is_claimed_only_beyond_chance(count, verdict):
-    assert findings.bad_batches({"vp_watch/count": vp.Curve([0], [count])}, 10_000, 1e-3)[0].startswith(verdict)
+@pytest.mark.parametrize(
+    ("count", "least", "bad"), [(0, None, False), (50, -5, False), (100, -5, True), (1, -9, True), (1, -math.inf, True)]
+)
+def test_bad_data_is_claimed_only_beyond_chance(count, least, bad):
+    gap = findings.Gap(0, vp.RateFunction(torch.arange(2048.0)), None, 64, True)
+    curves, omitted = {"vp_watch/count": vp.Curve([0], [count])}, {"vp_watch/log10_p": least == -math.inf}
+    if least and math.isfinite(least):
+        curves["vp_watch/log10_p"] = vp.Curve([0], [least])
+    (sentence,) = findings.bad_batches(curves, omitted, gap, "", 10_000, 1e-3)
+    assert sentence.startswith("Some data looks bad") == bad
+
+
+def test_memorised_batches_are_not_shown_as_bad_data(fit):
+    loaders = DataLoader(blobs(64, 1, spread=3.0), 32), DataLoader(blobs(256, 2, spread=3.0), 64)
+    result = fit(Model(mlp(64)), vp.diagnostics(every_n_steps=60), *loaders, max_steps=300, limit_val_batches=0)
+    assert result.last("vp_abnormality/log10_p") < -3
+    ((_, (pattern,)),) = layout_for(result.tags)["3. Is the data bad?"].values()
+    (shown,) = (tag for tag in result.tags if re.match(pattern, tag))
+    assert min(result[shown].values()) > -1
+    assert "no clear sign of bad data: 0 of 5 measured batches" in result.card
+    assert f"The bound (isotropic) is {float(format(result.last('vp_bound/isotropic'), '.2g')):,g}." in result.card
+
+
+def test_a_measured_batch_with_wrong_labels_is_reported_without_the_watch(fit):
+    train = DataLoader(poisoned(blobs(64 * 100, 1, spread=0.6), 64, [79], count=16), 64)
+    callbacks = [vp.BatchAbnormality(every_n_steps=20)]
+    result = fit(Model(mlp()), callbacks, train, DataLoader(blobs(2048, 2, spread=0.6), 256), max_epochs=1)
+    assert "Some data looks bad: 1 of 5 measured batches" in result.card
 
 
 def test_comparing_runs(fit, tmp_path):

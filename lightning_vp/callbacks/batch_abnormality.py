@@ -161,7 +161,9 @@ class _AbnormalityMeter(Meter):
             ).sqrt() * alpha.sign()
             self._p_value(moment, "vp_abnormality/log10_p", rate.log_p_value(loss, n))
             self._p_value(moment, "vp_abnormality/log10_bound", -n * alpha.abs())
-        return None if alpha.isnan() else rate.normal_score(loss, n).item()
+        score = rate.normal_score(loss, n)
+        self._p_value(moment, "vp_abnormality/log10_p/high", torch.special.log_ndtr(score))
+        return None if alpha.isnan() else score.item()
 
     def _dataset(self, moment: Moment, rate: RateFunction, loss: Tensor, batch_score: float | None) -> None:
         alpha, figures, n = self._alpha(moment, "dataset", rate, loss), moment.figures, self._train.size

@@ -32,7 +32,7 @@ class GradientProxies(Diagnostic):
 
     With ḡ the held-out gradient and ‖x‖² = xᵀΣ_t⁻¹x, it logs the deviation ‖G − ḡ‖² [221], the fluctuation between
     sub-batches [225] and the sensitivity E‖ḡ(W+ζ) − ḡ(W)‖² [227], with the gradient noise scale and the information.
-    A measurement makes 1 + 2·(1 + draws·schedules) gradient passes by default, and holds six parameter-sized vectors.
+    A measurement makes 1 + 2·(1 + draws·schedules) gradient passes by default, and holds five parameter-sized vectors.
 
     Args:
         draws: how many ζ ~ N(0, Σ_{1:t}) the sensitivity is averaged over.
@@ -106,9 +106,11 @@ class _GradientMeter(Meter):
                 "two gradients cannot be compared. Make `loss_fn` the whole training loss, or give one per optimizer."
             )
 
-    def _gradient(self, moment: Moment, pieces: list[Piece], offset: Tensor | None = None) -> Tensor:
+    def _gradient(
+        self, moment: Moment, pieces: list[Piece], offset: Tensor | None = None, consume: bool = False
+    ) -> Tensor:
         """Return g on `pieces`, on the scale of a training batch's gradient."""
-        gradient, recipe = moment.passes(self._probe, train=True).gradient(pieces, offset), self._probe.recipe
+        gradient, recipe = moment.passes(self._probe, train=True).gradient(pieces, offset, consume), self._probe.recipe
         return gradient.mul_(recipe.batch_size) if recipe.summed else gradient
 
     def measure(self, moment: Moment) -> None:
@@ -156,7 +158,7 @@ class _GradientMeter(Meter):
             draws = sensitivities[geometry.name]
             self._log(moment, geometry, deviation, draws)
             if geometry.realised is not None:  # the reference depends on ξ_t, so a fresh ζ will not do [125]
-                draws = [heldout.sensitivity_at(geometry.realised, geometry)]
+                draws = [heldout.sensitivity_at(geometry.realised.clone(), geometry)]
                 moment.figures[f"vp_sensitivity/{geometry.name}/realised"] = draws[0].raw.reference.shares.sum()
             raw = deviation.raw.reference + _mean([draw.raw for draw in draws]).reference
             crossed = [draw.debiased for draw in draws if draw.debiased]

@@ -11,10 +11,14 @@ from lightning_vp.core.space import ParameterSpace
 
 @dataclass(frozen=True)
 class Half:
-    """One of the disjoint parts of the held-out samples: its size, and its mean gradient at W plus an offset."""
+    """One of the disjoint parts of the held-out samples.
+
+    Attributes:
+        gradient: gives the mean gradient at W plus an offset. Its second argument allows it to overwrite the offset.
+    """
 
     size: int
-    gradient: Callable[[Tensor | None], Tensor]
+    gradient: Callable[[Tensor | None, bool], Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class HeldOutGradient:
     def __init__(self, space: ParameterSpace, halves: Sequence[Half]) -> None:
         self._space = space
         self._halves = halves
-        self._gradients = [half.gradient(None) for half in halves]
+        self._gradients = [half.gradient(None, False) for half in halves]
 
     def _square(self, differences: list[Tensor], geometries: Sequence[Geometry]) -> list[Proxy]:
         """Return the squared norms of a difference that is given on each half. `differences` is used up."""
@@ -49,8 +53,9 @@ class HeldOutGradient:
         return self._square([gradient().sub_(mean) for mean in self._gradients], geometries)
 
     def sensitivity_at(self, offset: Tensor, geometry: Geometry) -> Proxy:
-        """Return ‖ḡ(W + offset) − ḡ(W)‖²."""
-        changes = [half.gradient(offset).sub_(mean) for half, mean in zip(self._halves, self._gradients, strict=True)]
+        """Return ‖ḡ(W + offset) − ḡ(W)‖². `offset` is used up."""
+        pairs = zip(self._halves, self._gradients, strict=True)
+        changes = [half.gradient(offset, half is self._halves[-1]).sub_(mean) for half, mean in pairs]
         return self._square(changes, [geometry])[0]
 
     def sensitivity(self, geometries: Sequence[Geometry], seeds: Sequence[int]) -> dict[str, list[Proxy]]:

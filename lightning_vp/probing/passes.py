@@ -1,7 +1,7 @@
 """Forward and backward passes inside a sandbox, reduced over processes."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
@@ -179,10 +179,13 @@ class Passes:
         start = sum(piece.sizes[: self.ranks.rank])
         return values[start : start + piece.size]
 
-    def gradient(self, pieces: Sequence[Piece], offset: Tensor | None = None) -> Tensor:
-        """Return the gradient of the mean loss per sample over `pieces`, at W + offset."""
+    def gradient(self, pieces: Sequence[Piece], offset: Tensor | None = None, consume: bool = False) -> Tensor:
+        """Return the mean loss's gradient over `pieces` at W + offset. With `consume`, it may overwrite `offset`."""
         total = batches.count_of(pieces)
-        return self._backward(self.loss(piece, offset) * (piece.size / total) for piece in pieces)
+        losses = (self.loss(piece, offset) * (piece.size / total) for piece in pieces)
+        if consume and offset is not None and len(pieces) == 1:
+            return self._backward([next(losses)], offset.zero_())
+        return self._backward(losses)
 
     def weighted_gradient(self, pieces: Sequence[Piece], weights: Tensor) -> Tensor:
         """Return Σ wᵢ∇ℓᵢ, for weights in the order of `Scores.samples`."""
@@ -198,26 +201,28 @@ class Passes:
 
         return self._backward(objectives())
 
-    def _backward(self, objectives: Any) -> Tensor:
-        """Sum the gradients of `objectives` over passes and processes.
+    def _backward(self, objectives: Iterable[Tensor], gradient: Tensor | None = None) -> Tensor:
+        """Sum the gradients of `objectives` over passes and processes, into the zero vector `gradient` if it is given.
 
         `backward` is used since `autograd.grad` silently misses parameters under FSDP or reentrant checkpointing.
         """
         space = self.space
-        gradient = space.zeros().to(torch.promote_types(space.dtype, self.sandbox.dtype))
-        parts = space.split(gradient)
-        for p, part in zip(self.sandbox.parameters, parts, strict=True):
-            if not space.sharded and p.requires_grad and p.dtype == part.dtype and p.is_contiguous():
-                p.grad = part
+        if gradient is None:
+            gradient = space.zeros().to(torch.promote_types(space.dtype, self.sandbox.dtype))
+        slots = list(zip(self.sandbox.parameters, space.parameters, space.split(gradient), strict=True))
         for objective in objectives:
+            # Like Lightning, this drops any gradients that the step itself left, as an adversarial attack does.
+            for p, original, part in slots:
+                in_place = not space.sharded and p.requires_grad and p.dtype == part.dtype and p.is_contiguous()
+                original.grad, p.grad = None, part if in_place else None
             if objective.requires_grad:
                 (objective * self.ranks.size if space.sharded else objective).backward()  # FSDP takes the mean
             elif objective.isnan():
                 gradient.fill_(torch.nan)
-        self.sandbox.reshard()
-        for p, original, part in zip(self.sandbox.parameters, space.parameters, parts, strict=True):
-            for leaf in (p,) if p is original else (p, original):
-                if leaf.grad is not None and leaf.grad is not part:
-                    part += dense(leaf.grad)
-                leaf.grad = None
+            self.sandbox.reshard()
+            for p, original, part in slots:
+                for leaf in (p,) if p is original else (p, original):
+                    if leaf.grad is not None and leaf.grad is not part:
+                        part += dense(leaf.grad)
+                    leaf.grad = None
         return gradient if space.sharded else self.ranks.sum(gradient)

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from statistics import NormalDist
 
+import torch
 from torch import Tensor
 
 from lightning_vp.core.rate_function import RateFunction
@@ -27,6 +29,10 @@ def _last(curves: Curves, tag: str, step: int | None = None) -> float | None:
     """Return a tag's last value, provided that it was logged at `step` if that is given."""
     curve = curves.get(tag)
     return curve.values[-1] if curve and step in (None, curve.steps[-1]) else None
+
+
+def _rounded(value: float) -> str:
+    return f"{float(format(value, '.2g')):,g}"
 
 
 def memorisation(curves: Curves, gap: Gap, suffix: str) -> list[str]:
@@ -75,28 +81,53 @@ def sharpness(curves: Curves) -> list[str]:
     return sentences
 
 
-def bad_batches(curves: Curves, steps: int, threshold: float | None) -> list[str]:
-    """Compare the number of abnormally high batches with what chance would give."""
-    count = _last(curves, "vp_watch/count")
-    if count is None or threshold is None:
+def bound(curves: Curves) -> list[str]:
+    """Give the last bound of the first schedule that has one."""
+    return [
+        f"The bound ({tag.removeprefix('vp_bound/')}) is {_rounded(curve.values[-1])}. It is no estimate of the gap: "
+        "use it to rank runs that share one explicit σ."
+        for tag, curve in curves.items()
+        if tag.startswith("vp_bound/")
+    ][:1]
+
+
+def _beyond_chance(count: int, tested: int, level: float, least_log10_p: float, gap: Gap) -> bool:
+    """Say whether too many batches fell below `level`, or one fell far too low, for clean data.
+
+    Chance is taken at its most: twice the nominal rate, on a held-out sample that is as easy as 1 in 40.
+    """
+    ratio, normal = gap.batch_size / len(gap.rate.losses), NormalDist()
+    chance = 2 * tested * normal.cdf(normal.inv_cdf(level) * math.sqrt(1 + ratio) + 1.96 * math.sqrt(ratio))
+    poisson_tail = torch.special.gammainc(*torch.tensor([count, chance], dtype=torch.float64))
+    return bool(poisson_tail < 0.01) or least_log10_p + math.log10(tested) < -4
+
+
+def bad_batches(
+    curves: Curves, omitted: Mapping[str, int], gap: Gap, suffix: str, watched: int, threshold: float | None
+) -> list[str]:
+    """Say whether batches had an abnormally high loss: of all `watched` ones, or else of those that were measured."""
+    total = _last(curves, f"vp_watch/count{suffix}") if threshold else None
+    tag = ("vp_abnormality/log10_p/high" if total is None else "vp_watch/log10_p") + suffix
+    # A p-value is left out of its curve when the loss is not finite, or above every held-out loss.
+    log10_ps = [*curves.get(tag, Curve([], [])).values, *[-math.inf] * omitted.get(tag, 0)]
+    if total is not None and threshold:
+        count, tested, level = int(total), watched, threshold
+        batches, advice = "batches", " The vp_watch text lists their worst samples." * bool(total)
+    else:
+        count, tested, level = sum(x < -3 for x in log10_ps), len(log10_ps), 1e-3
+        batches, advice = "measured batches", " BatchAbnormality(watch=True) tests every batch."
+    if not tested:
         return []
-    chance = 2 * threshold * steps  # the false-alarm rate is calibrated to within a factor of 2
-    evidence = (
-        f"{int(count):,} of {steps:,} batches had an abnormally high loss, "
-        f"where chance gives about {threshold * steps:.2g}"
-    )
-    if count > chance + 3 * math.sqrt(chance) + 1:
-        return [f"Some data looks bad: {evidence}. The vp_watch text lists their worst samples."]
-    return [f"No more batches look bad than chance explains: {evidence}."]
+    evidence = f"{count:,} of {tested:,} {batches} had an abnormally high loss (p < {level:g})"
+    bad = count and _beyond_chance(count, tested, level, min(log10_ps, default=0), gap)
+    return [f"{'Some data looks bad' if bad else 'There is no clear sign of bad data'}: {evidence}.{advice}"]
 
 
 def others(curves: Curves) -> list[str]:
     """Report the noise scale and the skips."""
     sentences = []
     if (scale := _last(curves, "vp_gradient/noise_scale")) is not None:
-        sentences.append(
-            f"The gradient noise scale is roughly {float(format(scale, '.2g')):,g} samples. It has no error bar."
-        )
+        sentences.append(f"The gradient noise scale is roughly {_rounded(scale)} samples. It has no error bar.")
     if (count := _last(curves, "vp_skip/count")) is not None:
         sentences.append(f"SkipSGD found {int(count):,} updates abnormal.")
     return sentences

@@ -20,16 +20,19 @@ _QUESTIONS = {
         "Top Hessian eigenvalue": ("vp_hessian/top_eigenvalue", False),
     },
     "3. Is the data bad?": {
-        "Batch p-value, log10 (below -3: abnormal)": ("vp_(abnormality|watch)/log10_p", False),
+        "Chance of so high a loss, log10 (below -3: bad)": ("vp_abnormality/log10_p/high|vp_watch/log10_p", False),
         "Batches flagged or skipped so far": ("vp_(watch|skip)/count", False),
     },
-    "4. How noisy is the gradient?": {
-        "Noise scale, in samples": ("vp_gradient/noise_scale", False),
-        "Deviation from the held-out gradient": (f"vp_deviation/{_SCHEDULE}/debiased", False),
+    "4. Which run has the smaller gap?": {
+        "Bound (it ranks runs, and is far above the gap)": (f"vp_bound/{_SCHEDULE}", False),
         "Sensitivity to virtual noise": (f"vp_sensitivity/{_SCHEDULE}/debiased", False),
         "Information": (f"vp_information/{_SCHEDULE}(/sgd_proxy)?", False),
     },
-    "5. What does it cost?": {"Share of the wall time": ("vp_overhead/fraction", False)},
+    "5. How noisy is the gradient?": {
+        "Noise scale, in samples": ("vp_gradient/noise_scale", False),
+        "Deviation from the held-out gradient": (f"vp_deviation/{_SCHEDULE}/debiased", False),
+    },
+    "6. What does it cost?": {"Share of the wall time": ("vp_overhead/fraction", False)},
 }
 
 
@@ -38,7 +41,7 @@ def layout_for(tags: Collection[str]) -> dict[str, dict[str, list[Any]]]:
     layout: dict[str, dict[str, list[Any]]] = {}
     for question, charts in _QUESTIONS.items():
         for title, (pattern, banded) in charts.items():
-            expression = re.compile(pattern + r"(/optimizer_\d+)?")
+            expression = re.compile(rf"({pattern})(/optimizer_\d+)?")
             shown = sorted(filter(expression.fullmatch, tags))
             bands = {tag: edges for tag in shown if banded and (edges := band_tags(tag)) and edges[0] in tags}
             if shown and not len(shown) == len(bands) == 1:

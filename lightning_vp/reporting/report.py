@@ -94,8 +94,9 @@ class Report:
                 f"Values that were not finite are left out of {len(omitted)} tags, most of all {named}.", None
             )
         found = [line for suffix, gap in self.losses.items() for line in findings.memorisation(curves, gap, suffix)]
-        found += findings.sharpness(curves) + findings.bad_batches(curves, step, self.watch_threshold)
-        found += findings.others(curves)
+        for suffix, gap in self.losses.items():
+            found += findings.bad_batches(curves, omitted, gap, suffix, step, self.watch_threshold)
+        found += findings.bound(curves) + findings.sharpness(curves) + findings.others(curves)
         self.card.facts["Cost"] = f"{overhead:.1%} of the wall time"
         card = self.card.markdown(found)
         self.writer.text("vp_run_card", card, step)

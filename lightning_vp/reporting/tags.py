@@ -59,7 +59,7 @@ CATALOGUE = [
         _ABNORMALITY,
     ),
     *_family(
-        "vp_loss/batch vp_abnormality/batch vp_abnormality/log10_p vp_abnormality/log10_bound "
+        "vp_loss/batch vp_abnormality/batch vp_abnormality/log10_p[/high] vp_abnormality/log10_bound "
         "vp_abnormality/inverse_rate/batch[/gaussian] vp_watch/log10_p",
         _ABNORMALITY,
     ),
