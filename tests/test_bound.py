@@ -161,6 +161,21 @@ def test_the_bound_is_absent_where_the_theorem_does_not_cover_the_run(fit, reaso
     assert (reason or "Nothing") in result.card.partition("What was left out")[2]
 
 
+@pytest.mark.parametrize("way", ["backward", "on_after_backward", "tensor hook"])
+def test_the_bound_is_absent_when_the_module_changes_its_gradient_before_the_callbacks_see_it(fit, way):
+    methods = {
+        "backward": {"backward": lambda self, loss: (2 * loss).backward()},
+        "on_after_backward": {"on_after_backward": lambda self: self.net[0].weight.grad.zero_()},
+    }
+    module = type("Edits", (Model,), methods.get(way, {}))(mlp())
+    if way == "tensor hook":
+        module.net[0].weight.register_hook(torch.zeros_like)
+    result = fit(module, sums(2), *blob_loaders(), max_steps=4)
+    assert "vp_information/isotropic" in result.tags
+    assert "vp_bound/isotropic" not in result.tags
+    assert "may change the gradient" in result.card
+
+
 def test_the_sums_are_absent_when_a_term_is_not_measured(fit):
     without_penalty = fit(Model(mlp()), [vp.GradientProxies()], *blob_loaders(), max_steps=2)
     assert {tag for tag in without_penalty.tags if tag.startswith(("vp_summary", "vp_inf", "vp_bound"))} == {

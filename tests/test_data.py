@@ -1,11 +1,13 @@
 """Which samples the probes see."""
 
+import dataclasses
+
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset, default_collate
 
 import lightning_vp as vp
-from tests.models import Model, Stream, blob_loaders, blobs, mlp
+from tests.models import Model, Stream, blob_loaders, blobs, cross_entropy, mlp
 
 
 def mean_of_labels(module, batch):
@@ -93,3 +95,58 @@ def test_callbacks_share_a_pass_only_where_their_data_matches(fit):
         passes(vp.OutputSensitivity(every_n_steps=9), vp.BatchAbnormality(every_n_steps=9, heldout_samples=48))
         == alone + 48
     )
+
+
+@dataclasses.dataclass
+class Pair:
+    x: torch.Tensor
+    y: torch.Tensor
+
+
+class Opaque:
+    def __init__(self, x, y):
+        self.unpack = lambda: (x, y)
+
+
+def packed(pack):
+    return lambda samples: pack(*default_collate(samples))
+
+
+# form: (collate function, how the step gets inputs and labels back)
+FORMS = {
+    "dataclass": (packed(Pair), lambda batch: (batch.x, batch.y)),
+    "arrays": (packed(lambda x, y: (x.numpy(), y.numpy())), lambda batch: list(map(torch.as_tensor, batch))),
+    "sparse": (packed(lambda x, y: (x.to_sparse(), y)), lambda batch: (batch[0].to_dense(), batch[1])),
+    "list of samples": (list, default_collate),
+    "lists of fields": (lambda samples: list(zip(*samples, strict=True)), lambda batch: list(map(torch.stack, batch))),
+    "strings": (
+        lambda samples: [" ".join(map(str, [*x.tolist(), y.item()])) for x, y in samples],
+        lambda batch: ((rows := torch.tensor([list(map(float, s.split())) for s in batch]))[:, :8], rows[:, 8].long()),
+    ),
+}
+
+
+def figures_with(fit, collate, unpack, size):
+    """The last batch of an epoch is short."""
+    loaders = (DataLoader(blobs(n, seed), size, collate_fn=collate) for seed, n in enumerate((2 * size + 3, 40)))
+    module = Model(mlp(), lambda module, batch: cross_entropy(module, [x.to(module.device) for x in unpack(batch)]))
+    return fit(module, vp.diagnostics(every_n_steps=1), *loaders, max_epochs=1).ours()
+
+
+# With 8, a batch has as many samples as a sample has features.
+@pytest.mark.parametrize(("form", "size"), [*((form, 6) for form in FORMS), ("list of samples", 8)])
+def test_the_form_of_a_batch_changes_no_figure(fit, form, size):
+    expected, figures = figures_with(fit, default_collate, tuple, size), figures_with(fit, *FORMS[form], size)
+    assert figures.keys() == expected.keys()
+    for tag, values in expected.items():
+        assert figures[tag] == pytest.approx(values, rel=1e-2, abs=1e-6), tag
+
+
+def test_a_batch_that_cannot_be_cut_loses_figures_and_gets_no_wrong_ones(fit):
+    expected = figures_with(fit, default_collate, tuple, 6)
+    with pytest.warns(vp.DiagnosticWarning, match=r"cannot be cut|cannot be split"):
+        figures = figures_with(fit, packed(Opaque), lambda batch: batch.unpack(), 6)
+    assert {"vp_deviation/isotropic", "vp_sharpness/isotropic", "vp_loss/gap"} <= figures.keys()
+    assert "vp_fluctuation/isotropic" not in figures
+    for tag, values in figures.items():
+        assert values == pytest.approx(expected[tag], rel=1e-2, abs=1e-6), tag

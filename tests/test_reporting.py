@@ -114,6 +114,12 @@ def test_bad_data_is_claimed_only_beyond_chance(count, least, bad):
     assert sentence.startswith("Some data looks bad") == bad
 
 
+def test_a_bound_from_a_negative_sum_is_not_quoted():
+    (sentence,) = findings.bound({"vp_bound/s": vp.Curve([0], [0.25]), "vp_information/s": vp.Curve([0], [-3.0])})
+    assert "lost in the noise" in sentence
+    assert "0.25" not in sentence
+
+
 def test_memorised_batches_are_not_shown_as_bad_data(fit):
     loaders = DataLoader(blobs(64, 1, spread=3.0), 32), DataLoader(blobs(256, 2, spread=3.0), 64)
     result = fit(Model(mlp(64)), vp.diagnostics(every_n_steps=60), *loaders, max_steps=300, limit_val_batches=0)

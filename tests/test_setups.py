@@ -8,9 +8,12 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 import lightning_vp as vp
-from tests.harness import Recorder, assert_identical, flat, seed_all
+from tests.harness import Recorder, assert_identical, fit_with_and_without, flat, seed_all
+from tests.models import Model, blob_loaders, blobs, mlp
 from tests.setups import HELDOUT, SETUPS, per_sample
 
 EXPECTED = """
@@ -128,3 +131,45 @@ def test_half_precision_gives_the_figures_of_float32_at_the_same_weights(fit, pr
     for tag in ("vp_sensitivity/s", "vp_output_sensitivity/s/heldout", "vp_output_sensitivity/s/train"):
         assert half[tag] == pytest.approx(full[tag], rel=1e-5), tag
     assert min(full["vp_sensitivity/s"].values()) > 0
+
+
+class Spectral(torch.nn.Module):
+    """Scales each frequency of its input by a weight that is kept either as a complex number or as two real ones."""
+
+    def __init__(self, complex_weight):
+        super().__init__()
+        weight = torch.randn(5, 2, generator=torch.Generator().manual_seed(0))
+        self.weight = torch.nn.Parameter(torch.view_as_complex(weight) if complex_weight else weight)
+
+    def forward(self, x):
+        weight = self.weight if self.weight.is_complex() else torch.view_as_complex(self.weight)
+        return torch.fft.irfft(torch.fft.rfft(x) * weight.conj())
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_complex_parameter_counts_as_two_real_ones(fit, checkpointed):
+    def loss(module, batch):
+        """Reentrant checkpointing has no double backward, so the curvature comes from finite differences."""
+        x = module.net[0](batch[0])
+        logits = checkpoint(module.net[1], x, use_reentrant=True) if checkpointed else module.net[1](x)
+        return torch.nn.functional.cross_entropy(logits, batch[1])
+
+    def run(complex_weight):
+        schedules = {"s": vp.Isotropic(0.01), "c": vp.CurvatureAware(0.01, every_n_steps=1)}
+        ghosts = None if checkpointed else {"c": vp.Ghost(schedules["c"], DataLoader(blobs(32, 3), 16))}
+        callbacks = [
+            vp.PredictableCovariance(schedules, references=ghosts),
+            vp.GradientProxies(every_n_steps=3),
+            vp.OutputSensitivity(curvature=True, every_n_steps=3),
+            vp.GradientDecomposition(every_n_steps=3),
+        ]
+
+        def build():
+            return Model(torch.nn.Sequential(Spectral(complex_weight), mlp()), loss), *blob_loaders()
+
+        return fit_with_and_without(fit, build, callbacks, max_steps=6)[1].ours()
+
+    real, ours = run(False), run(True)
+    assert ours.keys() == real.keys() >= {"vp_bound/s", "vp_curvature/c/train"}
+    for tag, values in real.items():
+        assert ours[tag] == pytest.approx(values, rel=1e-3, abs=1e-6), tag

@@ -8,11 +8,17 @@ from torch import Tensor
 from lightning_vp.callbacks import refusals
 from lightning_vp.callbacks.moment import Moment
 from lightning_vp.core.space import storage_of
+from lightning_vp.probing import internals
 
 if TYPE_CHECKING:
     from lightning_vp.callbacks.trajectory import Trajectory
 
 _SGD_OPTIONS = {"momentum": "momentum", "weight_decay": "weight decay", "maximize": "`maximize`"}
+
+
+def _overrides(module: object, *hooks: str) -> bool:
+    owners = (getattr(type(module), hook).__qualname__.partition(".")[0] for hook in hooks)
+    return any(owner not in ("LightningModule", "ModelHooks") for owner in owners)
 
 
 class Coverage:
@@ -61,8 +67,7 @@ class Coverage:
         for option, words in _SGD_OPTIONS.items():
             if any(group[option] for group in optimizer.param_groups):
                 return f"the optimizer uses {words}"
-        own_clipping = type(trainer.lightning_module).configure_gradient_clipping.__qualname__
-        if trainer.gradient_clip_val or not own_clipping.startswith("LightningModule."):
+        if trainer.gradient_clip_val or _overrides(trainer.lightning_module, "configure_gradient_clipping"):
             return "gradients are clipped"
         return None
 
@@ -75,6 +80,9 @@ class Coverage:
             return "the learning rate follows a monitored metric"
         if not trajectory.trainer.lightning_module.automatic_optimization:
             return "under manual optimization the module decides on the updates"
+        hooked = any(any(internals.tensor_hooks(p)) for p in trajectory.space.parameters)
+        if hooked or _overrides(trajectory.trainer.lightning_module, "backward", "on_after_backward"):
+            return "`backward`, `on_after_backward` or a tensor hook may change the gradient, and probes run none"
         if trajectory.data.training_set_size is None:
             return "the size of the training set is not known"
         if moment.buffers is not None and any(trajectory.ranks.gather(moment.buffers.differ())):

@@ -19,13 +19,22 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def storage_of(tensor: Any) -> Tensor:
-    """Return this process's values of `tensor`. Writes to the result bypass autograd and its version counters."""
-    return tensor.detach().to_local().data if is_sharded(tensor) else tensor.data
+    """Return this process's values of `tensor`, with a complex number as a pair of reals on a last axis.
+
+    Writes to the result bypass autograd and its version counters.
+    """
+    data = tensor.detach().to_local().data if is_sharded(tensor) else tensor.data
+    return torch.view_as_real(data.conj() if data.is_conj() else data) if data.is_complex() else data
+
+
+def cast_like(part: Tensor, tensor: Tensor) -> Tensor:
+    """Return one parameter's part of a vector in the type of `tensor`, real or complex."""
+    return (torch.complex(*part.unbind(-1)) if tensor.is_complex() else part).to(tensor.dtype)
 
 
 def dense(gradient: Tensor) -> Tensor:
     """Return this process's values of a gradient, which may be sparse and uncoalesced."""
-    return gradient.to_dense() if gradient.is_sparse else storage_of(gradient)
+    return storage_of(gradient.to_dense() if gradient.is_sparse else gradient.resolve_conj())
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
@@ -40,7 +49,8 @@ class ParameterSpace:
 
     Attributes:
         size: the length of a vector on this process.
-        dimension: d, the number of parameters over all shards.
+        shapes: each parameter's shape over all shards, as real numbers.
+        dimension: d, the number of those.
     """
 
     def __init__(
@@ -52,11 +62,13 @@ class ParameterSpace:
         self.sharded = any(map(is_sharded, self.parameters))
         self._shards = ranks if ranks and self.sharded else Ranks()
         self.device = self.parameters[0].device
-        self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in self.parameters) else torch.float32
+        wide = any(p.dtype in (torch.float64, torch.complex128) for p in self.parameters)
+        self.dtype = torch.float64 if wide else torch.float32
+        self.shapes = [torch.Size([*p.shape, 2]) if p.is_complex() else p.shape for p in self.parameters]
         self._shapes = [storage_of(p).shape for p in self.parameters]
         self._sizes = [shape.numel() for shape in self._shapes]
         self.size = sum(self._sizes)
-        self.dimension = sum(p.numel() for p in self.parameters)
+        self.dimension = sum(shape.numel() for shape in self.shapes)
 
     @cached_property
     def members(self) -> Tensor:
@@ -131,7 +143,7 @@ class ParameterSpace:
 
     def part_norms(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return the norm of this process's part of each tensor."""
-        parts = [x if type(x) is Tensor and not x.is_sparse else dense(x) for x in tensors]
+        parts = [x if type(x) is Tensor and not (x.is_sparse or x.is_complex()) else dense(x) for x in tensors]
         if self.device.type != "cpu" or self.size < 4 * _CHUNK:
             return torch._foreach_norm(parts, 2, dtype=self.dtype)
         # On the CPU a norm runs on one thread, and a dot product on all.
@@ -171,7 +183,7 @@ class ParameterSpace:
         vector = torch.empty(self.size, dtype=self.dtype, device=self.device)
         for index, part in enumerate(vector.split(self._sizes)):
             if self.sharded:
-                part.copy_(self._own(index, fill(part.new_empty(self.parameters[index].numel()), generator)))
+                part.copy_(self._own(index, fill(part.new_empty(self.shapes[index].numel()), generator)))
             else:
                 fill(part, generator)
         return vector
@@ -203,7 +215,7 @@ class ParameterSpace:
         """Invert `export` from a space of `dimension` coordinates. Coordinates added since then start at zero."""
         if tensor.ndim and tensor.shape[-1] == dimension:
             tensor = torch.nn.functional.pad(tensor, (0, self.dimension - dimension))
-            parts = tensor.split([p.numel() for p in self.parameters], dim=-1)
+            parts = tensor.split([shape.numel() for shape in self.shapes], dim=-1)
             tensor = torch.cat([self._own(index, part) for index, part in enumerate(parts)], dim=-1)
         return tensor.to(self.device, copy=True)
 
@@ -211,7 +223,7 @@ class ParameterSpace:
         """Cut this process's rows out of a flattened parameter, as FSDP2 deals them."""
         if not self.sharded:
             return whole
-        shape = self.parameters[index].shape
+        shape = self.shapes[index]
         start = self._shards.rank * math.ceil(shape[0] / self._shards.size) * shape[1:].numel()
         return whole[..., start : start + self._sizes[index]]
 
@@ -221,8 +233,8 @@ def default_sigma(space: ParameterSpace, updates: int) -> float:
     weights = space.weights()
     squares = space.dots(weights, weights).tolist()
     scales = [
-        math.sqrt(square / p.numel())
-        for square, p in zip(squares, space.parameters, strict=True)
+        math.sqrt(square / shape.numel())
+        for square, p, shape in zip(squares, space.parameters, space.shapes, strict=True)
         if p.ndim >= 2 and 0 < square < math.inf
     ]
     median = torch.tensor(scales or [1.0], dtype=torch.float64).quantile(0.5).item()

@@ -16,14 +16,27 @@ from lightning_vp.core.ranks import Ranks
 _ARRAYS = (Tensor, np.ndarray)
 
 
-def _map(batch: Any, function: Callable[[Any], Any], size: int | None = None, top: bool = True) -> Any:
-    """Rebuild `batch` with `function` applied to its arrays, and to inner lists that hold one entry per sample."""
+_Path = tuple[Any, ...]
+
+
+def _holds_samples(items: Sequence[Any], size: int | None, path: _Path) -> bool:
+    """Say whether a list has one entry per sample, as opposed to fields that happen to be as many."""
+    if len(items) != size:
+        return False
+    if path:
+        return not all(isinstance(x, _ARRAYS) and x.shape[:1] == (size,) for x in items)
+    axes = ([_sample_axis(leaf, size) for leaf in _leaves(item).values()] for item in items)
+    return len(set(map(type, items))) == 1 and all(not found or None in found for found in axes)
+
+
+def _map(batch: Any, function: Callable[[Any, _Path], Any], size: int | None = None, path: _Path = ()) -> Any:
+    """Rebuild `batch` with `function` applied to its arrays, and to lists that hold one entry per sample."""
     if isinstance(batch, _ARRAYS):
-        return function(batch)
+        return function(batch, path)
     if isinstance(batch, list | tuple):
-        if not top and len(batch) == size and not all(isinstance(x, _ARRAYS) and x.shape[:1] == (size,) for x in batch):
-            return function(batch)
-        items = [_map(item, function, size, False) for item in batch]
+        if _holds_samples(batch, size, path):
+            return function(batch, path)
+        items = [_map(item, function, size, (*path, index)) for index, item in enumerate(batch)]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if isinstance(batch, MutableMapping):
         fields = rebuilt = copy.copy(batch)
@@ -32,20 +45,20 @@ def _map(batch: Any, function: Callable[[Any], Any], size: int | None = None, to
     else:
         return batch
     for key in list(fields):
-        fields[key] = _map(fields[key], function, size, False)
+        fields[key] = _map(fields[key], function, size, (*path, key))
     return rebuilt
 
 
-def _leaves(batch: Any, size: int | None = None) -> list[Any]:
-    leaves: list[Any] = []
-    _map(batch, lambda leaf: leaves.append(leaf) or leaf, size)  # type: ignore[func-returns-value]
+def _leaves(batch: Any, size: int | None = None) -> dict[_Path, Any]:
+    leaves: dict[_Path, Any] = {}
+    _map(batch, lambda leaf, path: leaves.setdefault(path, leaf), size)
     return leaves
 
 
 def clone(batch: Any, dtype: torch.dtype | None = None) -> Any:
     """Return a copy that the user's step may change in place, with at least `dtype`'s precision in its floats."""
 
-    def copied(x: Any) -> Any:
+    def copied(x: Any, path: _Path) -> Any:
         if not isinstance(x, Tensor):
             return x.copy()
         wider = dtype if dtype and x.is_floating_point() and x.itemsize < dtype.itemsize else x.dtype
@@ -62,11 +75,14 @@ def _sample_axis(leaf: Any, size: int) -> int | None:
 def take(batch: Any, size: int, indices: Sequence[int]) -> Any:
     """Return a copy of the samples at `indices`, from a batch of `size`."""
 
-    def select(leaf: Any) -> Any:
+    def select(leaf: Any, path: _Path) -> Any:
         if not isinstance(leaf, _ARRAYS):
             return type(leaf)(clone(leaf[index]) for index in indices)
-        axis = _sample_axis(leaf, size)
-        return leaf if axis is None else leaf[(slice(None),) * axis + (list(indices),)]
+        if (axis := _sample_axis(leaf, size)) is None:
+            return leaf
+        if isinstance(leaf, Tensor) and leaf.is_sparse:
+            return leaf.index_select(axis, torch.tensor(indices, device=leaf.device))
+        return leaf[(slice(None),) * axis + (list(indices),)]
 
     return _map(batch, select, size)
 
@@ -74,9 +90,9 @@ def take(batch: Any, size: int, indices: Sequence[int]) -> Any:
 def concatenate(batches: Sequence[tuple[Any, int]]) -> Any:
     """Join (batch, size) pairs into one batch. Raises ValueError if their shapes do not allow it."""
     first, size = batches[0]
-    columns = iter(zip(*(_leaves(batch, n) for batch, n in batches), strict=True))
+    columns = iter(zip(*(_leaves(batch, n).values() for batch, n in batches), strict=True))
 
-    def join(leaf: Any) -> Any:
+    def join(leaf: Any, path: _Path) -> Any:
         column = next(columns)
         if not isinstance(leaf, _ARRAYS):
             return type(leaf)(itertools.chain(*column))
@@ -89,26 +105,32 @@ def concatenate(batches: Sequence[tuple[Any, int]]) -> Any:
 
 def fingerprint(batch: Any) -> list[float]:
     """Return numbers that are equal for equal batches and almost never otherwise."""
-    return [float(leaf.sum()) for leaf in _leaves(batch) if torch.is_tensor(leaf) and not leaf.is_complex()]
+    return [float(leaf.sum()) for leaf in _leaves(batch).values() if torch.is_tensor(leaf) and not leaf.is_complex()]
 
 
 class SampleCounter:
     """Counts the samples of batches that look like `example`, which holds `size` samples if that is known."""
 
     def __init__(self, example: Any, size: int | None) -> None:
-        leaves = _leaves(example)
+        shapes = {path: _shape(leaf) for path, leaf in _leaves(example, size).items()}
+        axes = [(path, axis) for axis in (0, 1) for path, shape in shapes.items() if len(shape) > axis]
+        self._anchor = next(((path, axis) for path, axis in axes if size in (None, shapes[path][axis])), None)
         self._size = size or 1
-        axes = [(index, axis) for axis in (0, 1) for index, leaf in enumerate(leaves) if leaf.ndim > axis]
-        matching = [(index, axis) for index, axis in axes if leaves[index].shape[axis] == size]
-        self._anchor = next(iter(matching if size else axes), None)
-        self._arrays = len(leaves)
 
     def __call__(self, batch: Any) -> int:
-        leaves = _leaves(batch)
-        if self._anchor is None or len(leaves) != self._arrays:
+        if self._anchor is None:
             return self._size
-        index, axis = self._anchor
-        return leaves[index].shape[axis]
+        path, axis = self._anchor
+        try:
+            for key in path:
+                batch = (batch if isinstance(batch, list | tuple | MutableMapping) else vars(batch))[key]
+            return _shape(batch)[axis]
+        except (LookupError, TypeError):  # it does not look like the example
+            return self._size
+
+
+def _shape(leaf: Any) -> Sequence[int]:
+    return leaf.shape if isinstance(leaf, _ARRAYS) else (len(leaf),)
 
 
 @dataclass(frozen=True)

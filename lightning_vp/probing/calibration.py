@@ -46,9 +46,9 @@ def calibrate(passes: Passes, piece: Piece) -> None:
 
     recipe.needs_grad = _obstacle(passes, without_graph) is not None
     smallest = min(piece.sizes)
-    half = piece.taking(range(max(min(smallest // 2, _LOOPED_SAMPLES), 1))) if recipe.sliceable else piece
-    if recipe.sliceable:
-        recipe.sliceable = _obstacle(passes, partial(passes.loss, half)) is None
+    few = range(max(min(smallest // 2, _LOOPED_SAMPLES), 1))
+    recipe.sliceable = recipe.sliceable and _obstacle(passes, partial(_check_cut, passes, piece, few, loss)) is None
+    half = piece.taking(few) if recipe.sliceable else piece
     recipe.settled = finite
     if recipe.loss_fn is not None:
         recipe.method, recipe.settled = "given", True
@@ -58,6 +58,16 @@ def calibrate(passes: Passes, piece: Piece) -> None:
         recipe.method, recipe.obstacle, recipe.settled = None, "", False
     else:
         _choose_method(passes, piece, half, loss)
+
+
+def _check_cut(passes: Passes, piece: Piece, few: range, loss: Tensor) -> None:
+    """Raise unless the step runs on part of a batch and notices the cut, which an opaque batch object escapes."""
+    part = piece.taking(few)
+    unchanged = _close(passes.loss(part).detach(), loss, loss.abs(), 1e-6)
+    if min(piece.sizes) > 1 and all(passes.ranks.gather(unchanged)):  # losses are also equal at some initialisations
+        cut, whole = (passes.gradient([x]) for x in (part, piece.taking(range(piece.size))))
+        if passes.space.norm(cut - whole) < 1e-5 * passes.space.norm(whole):
+            raise NotSeparable
 
 
 def _choose_method(passes: Passes, piece: Piece, half: Piece, loss: Tensor) -> None:

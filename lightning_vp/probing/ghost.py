@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_vp.core.randomness import seed_for, seed_global_streams
 from lightning_vp.core.schedules.base import Update
-from lightning_vp.core.space import ParameterSpace
+from lightning_vp.core.space import ParameterSpace, cast_like
 from lightning_vp.core.track import Track
 from lightning_vp.probing import batches, environment, internals, streams
 from lightning_vp.probing.passes import LossFunction, step_loss
@@ -98,7 +98,8 @@ class GhostTrajectory:
                 module.training = False
             loss = torch.stack([self._loss(batch, step, index) for index, batch in enumerate(group)]).mean()
             first = torch.autograd.grad(loss, self._space.parameters, create_graph=True, materialize_grads=True)
-            slope = sum((g.to_dense() * part).sum() for g, part in zip(first, self._space.split(vector), strict=True))
+            pairs = zip(first, self._space.split(vector), strict=True)
+            slope = sum((g.to_dense() * cast_like(part, g).conj()).sum().real for g, part in pairs)
             return self._space.flatten(torch.autograd.grad(slope, self._space.parameters, allow_unused=True))  # type: ignore[arg-type]
         finally:
             snapshot.restore()

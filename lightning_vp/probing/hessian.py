@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_vp.core.space import ParameterSpace
+from lightning_vp.core.space import ParameterSpace, cast_like
 from lightning_vp.probing.batches import Piece
 from lightning_vp.probing.passes import Passes
 from lightning_vp.probing.terms import graph_nodes
@@ -52,7 +52,7 @@ def _double_backward(passes: Passes, piece: Piece) -> Product:
         parts, result = space.split(vector), dict.fromkeys(range(len(parameters)))
         if curved:
             outputs = [g.to_dense() for _, g in curved]
-            directions = [parts[index].to(g.dtype) for index, g in curved]
+            directions = [cast_like(parts[index], g) for index, g in curved]
             with sdpa_kernel(SDPBackend.MATH):
                 second = torch.autograd.grad(outputs, inputs, directions, retain_graph=True, allow_unused=True)
             result.update(zip(live, second, strict=True))

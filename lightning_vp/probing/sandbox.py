@@ -85,9 +85,10 @@ class Sandbox:
         """Make stand-ins for tensors that are too coarse, and for parameters whose gradients DDP would act on."""
         twins = {}
         for tensor in self._snapshot.tensors:
-            coarse = tensor.is_floating_point() and tensor.dtype.itemsize < self.dtype.itemsize
+            dtype = self.dtype.to_complex() if tensor.is_complex() else self.dtype
+            coarse = (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype.itemsize < dtype.itemsize
             if coarse or (replicated and tensor.requires_grad and tensor.is_leaf):
-                twin = tensor.data.to(self.dtype) if coarse else tensor.data
+                twin = tensor.data.to(dtype) if coarse else tensor.data
                 if isinstance(tensor, nn.Parameter):
                     twin = nn.Parameter(twin, tensor.requires_grad)
                 twins[id(tensor)] = tensor, twin

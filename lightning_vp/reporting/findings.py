@@ -83,12 +83,15 @@ def sharpness(curves: Curves) -> list[str]:
 
 def bound(curves: Curves) -> list[str]:
     """Give the last bound of the first schedule that has one."""
+    name = next((tag.removeprefix("vp_bound/") for tag in curves if tag.startswith("vp_bound/")), None)
+    if name is None:
+        return []
+    if not (_last(curves, f"vp_information/{name}") or 0) > 0:
+        return [f"The bound ({name}) is lost in the noise of the held-out gradient. Raise heldout_samples."]
     return [
-        f"The bound ({tag.removeprefix('vp_bound/')}) is {_rounded(curve.values[-1])}. It is no estimate of the gap: "
+        f"The bound ({name}) is {_rounded(curves[f'vp_bound/{name}'].values[-1])}. It is no estimate of the gap: "
         "use it to rank runs that share one explicit σ."
-        for tag, curve in curves.items()
-        if tag.startswith("vp_bound/")
-    ][:1]
+    ]
 
 
 def _beyond_chance(count: int, tested: int, level: float, least_log10_p: float, gap: Gap) -> bool:

@@ -77,7 +77,7 @@ class FixedGeometry(Schedule):
         space = setting.space
         if self._matrix is not None:
             return DenseCovariance(space, self._matrix)
-        shapes = {name: p.shape for name, p in zip(space.names, space.parameters, strict=True)}
+        shapes = dict(zip(space.names, space.shapes, strict=True))
         for name, variance in self._variances.items():
             if name not in shapes:
                 raise ValueError(
