@@ -70,24 +70,26 @@ def timed_fit(module: L.LightningModule, train, callbacks: list, **options) -> T
     state = {"step": 0, "entered": 0.0}
 
     def enter(hook: str):
-        def method(self, trainer, *args, **kwargs):
+        def method(trainer, *args, **kwargs):
             if hook in ("on_train_batch_start", "on_train_end"):
                 state["step"] = trainer.global_step
             state["entered"] = now()
 
         return method
 
-    def leave(self, *args, **kwargs):
+    def leave(*args, **kwargs):
         inside[state["step"]] += now() - state["entered"]
         state["entered"] = now()
 
-    def correct(self, *args, **kwargs):
+    def correct(*args, **kwargs):
         inside[state["step"]] -= now() - state["entered"]
 
-    before = type("Before", (L.Callback,), {hook: enter(hook) for hook in _HOOKS.split()})()
+    # Hooks on a class would count as the user's, which might repair gradients, and so change the work that is timed.
+    before, after, control = L.Callback(), L.Callback(), L.Callback()
+    vars(before).update({hook: enter(hook) for hook in _HOOKS.split()})
     # The time from `after` to `control` is what the measuring itself adds, so it is taken off.
-    after = type("After", (L.Callback,), dict.fromkeys(_HOOKS.split(), leave))()
-    control = type("Control", (L.Callback,), dict.fromkeys(_HOOKS.split(), correct))()
+    vars(after).update(dict.fromkeys(_HOOKS.split(), leave))
+    vars(control).update(dict.fromkeys(_HOOKS.split(), correct))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         trainer, began = common.trainer([before, *callbacks, after, control], folder, **options), now()
         trainer.fit(module, train)

@@ -112,6 +112,27 @@ def test_a_diverged_run_ends_normally_and_logs_only_finite_numbers(fit):
     assert "not finite" in result.card
 
 
+@pytest.mark.parametrize("fault", ["repaired by the module", "repaired by a callback", "diverges"])
+def test_a_non_finite_gradient_between_measurements_adds_no_noise(fit, fault):
+    def loss(module, batch):
+        """At step 3 the largest tensor gets a NaN gradient. In a run that diverges, all do."""
+        weight, value = module.net[0].weight, cross_entropy(module, batch)
+        if module.global_step != 3:
+            return value
+        return value * math.nan if fault == "diverges" else value + (weight - weight.detach()).square().sum().sqrt()
+
+    def repair(*args):
+        module.net[0].weight.grad.nan_to_num_()
+
+    hooks = {"on_before_optimizer_step": repair}
+    module = type("Module", (Model,), hooks if fault == "repaired by the module" else {})(mlp(), loss)
+    other = type("Other", (L.Callback,), hooks if fault == "repaired by a callback" else {})()
+    covariance = vp.PredictableCovariance({"s": vp.Isotropic(1.0)}, every_n_steps=100)
+    result = fit(module, [covariance, other], *blob_loaders(), max_steps=10)
+    counted = result.last("vp_accumulated_trace/s") / result.last("vp_trace/s")
+    assert counted == (3 if fault == "diverges" else 9)
+
+
 @pytest.mark.parametrize("fault", ["no loss", "non-finite gradient"])
 @pytest.mark.parametrize("at", [0, 2])
 def test_an_update_without_a_usable_gradient_adds_nothing(fit, fault, at):

@@ -5,12 +5,13 @@ from functools import cache
 
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from lightning_vp.callbacks.capture import Capture
 from lightning_vp.callbacks.data import FitData
 from lightning_vp.callbacks.meter import SetupError
 from lightning_vp.callbacks.moment import PendingUpdate
+from lightning_vp.callbacks.refusals import overrides
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.core.space import ParameterSpace
 from lightning_vp.probing import batches, internals
@@ -23,6 +24,18 @@ def trains_others(optimizer: Optimizer, known: Collection[int]) -> bool:
             if id(p) not in known and p.requires_grad and p.numel():
                 return True
     return False
+
+
+def may_recover(trainer: Trainer, optimizer: Optimizer) -> bool:
+    """Say whether anything could keep a gradient that is not finite from reaching the weights."""
+    step = "on_before_optimizer_step"
+    return (
+        type(optimizer) not in (SGD, Adam, AdamW)
+        or getattr(trainer.precision_plugin, "scaler", None) is not None
+        or trainer.gradient_clip_algorithm == "value"
+        or overrides(trainer.lightning_module, step, "configure_gradient_clipping", "optimizer_step")
+        or any(overrides(callback, step) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+    )
 
 
 def space_of(trainer: Trainer, optimizer: Optimizer, ranks: Ranks, known: Sequence[str]) -> ParameterSpace:

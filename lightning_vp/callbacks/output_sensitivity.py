@@ -15,7 +15,7 @@ from lightning_vp.callbacks.moment import Moment
 from lightning_vp.core import checks
 from lightning_vp.core.eigenvalue import largest_eigenvalue
 from lightning_vp.core.layers import layers_of
-from lightning_vp.core.noise_average import DEFAULT_GROUPS, Integrand, antithetic_change, average_over_noise, rounds
+from lightning_vp.core.noise_average import DEFAULT_GROUPS, Integrand, average_over_noise, rounds
 from lightning_vp.core.randomness import seed_for
 from lightning_vp.probing.batches import Piece, count_of
 from lightning_vp.probing.hessian import hessian_product
@@ -87,21 +87,21 @@ class _OutputMeter(Meter):
         """Return, by geometry and data set, the mean over ζ of what `on_piece` makes of a mini-batch."""
         sets = [sample.pieces for sample in self._samples.values()]
         integrands = [Integrand([piece.total for piece in pieces], partial(on_piece, pieces)) for pieces in sets]
-        noise = self._space.signs if purpose == "curvature" else self._space.normal
+        noise, signs = (self._space.signs, [1.0]) if purpose == "curvature" else (self._space.normal, [1.0, -1.0])
 
         def white(visit: int, slot: int) -> Tensor:
             return noise(seed_for(self._callback.seed, moment.step, purpose, visit, slot))
 
-        averages = average_over_noise(integrands, geometries, self._callback.draws, white)
+        averages = average_over_noise(integrands, geometries, self._callback.draws, white, signs)
         return {name: dict(zip(self._samples, estimates, strict=True)) for name, estimates in averages.items()}
 
     def measure(self, moment: Moment) -> None:
         if not (self._samples and moment.geometries):
             return
 
-        def change(pieces: list[Piece], index: int) -> Callable[[Tensor], Tensor]:
+        def change(pieces: list[Piece], index: int) -> Callable[[Tensor, float], Tensor]:
             loss = moment.scores(self._probe, pieces, by_sample=False).means[index]
-            return antithetic_change(loss, partial(moment.passes(self._probe).mean_loss, pieces[index]))
+            return lambda zeta, sign: loss - moment.passes(self._probe).mean_loss(pieces[index], zeta, sign)
 
         changes = self._average(moment, change, moment.geometries, "output")
         for geometry in moment.geometries:
@@ -123,9 +123,9 @@ class _OutputMeter(Meter):
     def _curvature(self, moment: Moment) -> None:
         passes = moment.passes(self._probe, dtype=self._method.dtype)
 
-        def quadratic(pieces: list[Piece], index: int) -> Callable[[Tensor], Tensor]:
+        def quadratic(pieces: list[Piece], index: int) -> Callable[[Tensor, float], Tensor]:
             product = hessian_product(passes, pieces[index], self._method)
-            return lambda zeta: self._space.dots(product(zeta), zeta)
+            return lambda zeta, sign: self._space.dots(product(zeta), zeta)
 
         # Tr(HΣ) is linear in Σ, so the scales of one schedule share its products.
         bases = {id(geometry.accumulated): geometry for geometry in reversed(moment.geometries)}

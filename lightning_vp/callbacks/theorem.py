@@ -16,11 +16,6 @@ if TYPE_CHECKING:
 _SGD_OPTIONS = {"momentum": "momentum", "weight_decay": "weight decay", "maximize": "`maximize`"}
 
 
-def _overrides(module: object, *hooks: str) -> bool:
-    owners = (getattr(type(module), hook).__qualname__.partition(".")[0] for hook in hooks)
-    return any(owner not in ("LightningModule", "ModelHooks") for owner in owners)
-
-
 class Coverage:
     """Collects the first reason against each of the two. A reason, once found, holds for the rest of the run.
 
@@ -67,7 +62,7 @@ class Coverage:
         for option, words in _SGD_OPTIONS.items():
             if any(group[option] for group in optimizer.param_groups):
                 return f"the optimizer uses {words}"
-        if trainer.gradient_clip_val or _overrides(trainer.lightning_module, "configure_gradient_clipping"):
+        if trainer.gradient_clip_val or refusals.overrides(trainer.lightning_module, "configure_gradient_clipping"):
             return "gradients are clipped"
         return None
 
@@ -81,7 +76,7 @@ class Coverage:
         if not trajectory.trainer.lightning_module.automatic_optimization:
             return "under manual optimization the module decides on the updates"
         hooked = any(any(internals.tensor_hooks(p)) for p in trajectory.space.parameters)
-        if hooked or _overrides(trajectory.trainer.lightning_module, "backward", "on_after_backward"):
+        if hooked or refusals.overrides(trajectory.trainer.lightning_module, "backward", "on_after_backward"):
             return "`backward`, `on_after_backward` or a tensor hook may change the gradient, and probes run none"
         if trajectory.data.training_set_size is None:
             return "the size of the training set is not known"

@@ -51,7 +51,7 @@ class Trajectory:
         self._probes: dict[LossFunction | None, Probe] = {}
         self._sums: Sums | None = None
         self._unreported: Moment | None = None
-        self._backlog = Backlog(self.space)
+        self._backlog = Backlog(self.space, thorough=gradients.may_recover(self.trainer, optimizer))
         self.quiet_until = 0.0
         self._last_step = -1
         self._build(saved or {})

@@ -17,10 +17,10 @@ DEFAULT_GROUPS = 8
 
 @dataclass(frozen=True)
 class Integrand:
-    """A function of ζ on each mini-batch of one data set. `on_batch(index)` does the work that needs no ζ."""
+    """A function of ζ and its sign on each mini-batch of a data set. `on_batch(index)` does what needs no ζ."""
 
     sizes: Sequence[int]
-    on_batch: Callable[[int], Callable[[Tensor], Tensor]]
+    on_batch: Callable[[int], Callable[[Tensor, float], Tensor]]
 
 
 def rounds(draws: int | None, batches: int) -> int:
@@ -33,6 +33,7 @@ def average_over_noise(
     geometries: Sequence[Geometry],
     draws: int | None,
     white: Callable[[int, int], Tensor],
+    signs: Sequence[float],
 ) -> dict[str, list[Estimate]]:
     """Return, by geometry, the mean of each integrand over its samples and over ζ.
 
@@ -42,6 +43,7 @@ def average_over_noise(
 
     Args:
         white: gives noise of unit covariance for a (round, mini-batch) pair.
+        signs: what each term is averaged over. With both, the first order of [230] cancels.
     """
     slots = max(len(integrand.sizes) for integrand in integrands)
     visits = rounds(draws, slots)
@@ -52,8 +54,10 @@ def average_over_noise(
         for visit in range(visits):
             groups.append(visit if draws else (visit * slots + slot) % DEFAULT_GROUPS)
             for geometry, zeta in perturbations(geometries, white(visit, slot), groups[-1]):
-                for collected, function in zip(values[geometry.name], functions, strict=True):
-                    collected.append(function(zeta))
+                # All data sets are visited at one sign before the next, so that the weights move once for each.
+                terms = [[function(zeta, sign) for function in functions] for sign in signs]
+                for collected, first, *others in zip(values[geometry.name], *terms, strict=True):
+                    collected.append(sum(others, first) / len(signs))
         del functions
     weights = [_weights(integrand.sizes, slots, visits) for integrand in integrands]
     return {
@@ -74,8 +78,3 @@ def _grouped(values: Tensor, weights: Tensor, groups: list[int]) -> Estimate:
     mean = (weights * values).sum(0)
     errors = values.new_zeros(max(groups) + 1, *mean.shape)
     return Estimate(mean, errors.index_add_(0, torch.tensor(groups, device=values.device), weights * (values - mean)))
-
-
-def antithetic_change(loss: Tensor, loss_at: Callable[[Tensor, float], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Return ζ ↦ L(W) − ½[L(W+ζ) + L(W−ζ)], a term of [230] from which the first order has cancelled."""
-    return lambda zeta: loss - (loss_at(zeta, 1.0) + loss_at(zeta, -1.0)) / 2

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -73,7 +74,8 @@ class Sandbox:
         self._aliases = [(p, p.data, p.requires_grad) for p in space.parameters]
         self._modes = [(module, module.training) for module in self._snapshot.modules]
         self._sharded = [module for module in self._snapshot.modules if space.sharded and hasattr(module, "reshard")]
-        self._passes, self._moved = 0, False
+        self._passes = 0
+        self._position: tuple[weakref.ref[Tensor], float, float] | None = None
         self._last_versions: list[float] = []
         self._twins = self._make_twins(replicated=trainer.world_size > 1 and not space.sharded)
         self._iterators = {id(iterator): iterator for iterator in self._snapshot.iterators}
@@ -108,12 +110,24 @@ class Sandbox:
         self._swap_in_stand_ins()
         self._set_modes()
         seed_global_streams(seed, self._space.device)
-        if offset is not None:
-            for p, weight, part in zip(self.parameters, self._weights, self._space.split(offset), strict=True):
-                torch.add(weight, part, alpha=sign, out=storage_of(p))
-        elif self._moved or (self._passes and (self._mode == "train" or self._versions() != self._last_versions)):
+        if not self._stands_at(offset, sign):
+            self._move(offset, sign)
+        self._passes, self._last_versions = self._passes + 1, self._versions()
+
+    def _stands_at(self, offset: Tensor | None, sign: float) -> bool:
+        if self._passes and (self._mode == "train" or self._versions() != self._last_versions):
+            return False
+        if offset is None or self._position is None:
+            return offset is None and self._position is None
+        return self._position[0]() is offset and self._position[1:] == (internals.version_of(offset), sign)
+
+    def _move(self, offset: Tensor | None, sign: float) -> None:
+        self._position = None if offset is None else (weakref.ref(offset), internals.version_of(offset), sign)
+        if offset is None:
             torch._foreach_copy_([storage_of(p) for p in self.parameters], self._weights)
-        self._passes, self._moved, self._last_versions = self._passes + 1, offset is not None, self._versions()
+            return
+        for p, weight, part in zip(self.parameters, self._weights, self._space.split(offset), strict=True):
+            torch.add(weight, part, alpha=sign, out=storage_of(p))
 
     def _versions(self) -> list[float]:
         """Tell whether a pass wrote to the weights, as `Embedding(max_norm=...)` does."""
