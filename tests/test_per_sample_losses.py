@@ -99,6 +99,18 @@ SEPARABLE = {
     "padded tokens": (lambda m, out, y: flattened(out, y), lambda m, out, y: token_shares(out, y)),
     "time-major tokens": (lambda m, out, y: flattened(out, y, True), lambda m, out, y: token_shares(out, y)),
     "masked by hand": (lambda m, out, y: masked_by_hand(out, y), lambda m, out, y: token_shares(out, y)),
+    "boolean-masked tokens": (
+        lambda m, out, y: F.cross_entropy(*(x[tokens(out, y)[1] >= 0] for x in tokens(out, y))),
+        lambda m, out, y: token_shares(out, y),
+    ),
+    "boolean-masked samples": (
+        lambda m, out, y: (out[y > 0] - hot(y)[y > 0]).square().sum(1).mean(),
+        lambda m, out, y: (out - hot(y)).square().sum(1) * (y > 0) / (y > 0).float().mean(),
+    ),
+    "masked_select, with a second term": (
+        lambda m, out, y: out.masked_select(hot(y) == 0).exp().mean() + F.cross_entropy(out, y),
+        lambda m, out, y: (out.exp() * (1 - hot(y))).sum(1) / 2 + none(out, y),
+    ),
     "weighted sum": (
         lambda m, out, y: 0.3 * F.cross_entropy(out, y) + 2 * out.square().mean(),
         lambda m, out, y: 0.3 * none(out, y) + 2 * out.square().mean(1),
@@ -118,7 +130,7 @@ LOOPED = {
 INSEPARABLE = {
     "rmse": lambda m, out, y: F.mse_loss(out, hot(y)).sqrt(),
     "contrastive": lambda m, out, y: F.cross_entropy(out @ out.T, torch.arange(len(out), device=out.device)),
-    "boolean-masked tokens": lambda m, out, y: F.cross_entropy(*(x[tokens(out, y)[1] >= 0] for x in tokens(out, y))),
+    "the hardest half": lambda m, out, y: none(out, y).topk(len(y) // 2).values.mean(),
     "dice": lambda m, out, y: 1 - (out.softmax(1) * hot(y)).sum() / (out.softmax(1).square().sum() + len(y)),
 }
 

@@ -14,6 +14,7 @@ from lightning_vp.probing import internals
 
 _MEANS = {torch.mean, Tensor.mean}
 _REDUCTIONS = _MEANS | {torch.sum, Tensor.sum}
+_SELECTIONS = {Tensor.__getitem__, Tensor.masked_select, torch.masked_select}
 #: These divide by the total class weight of the targets that are not ignored.
 _WEIGHTED = {F.cross_entropy, F.nll_loss}
 
@@ -53,7 +54,13 @@ class _Term:
 
 
 def _reduced(elements: Tensor, mean: bool) -> tuple[Tensor, float]:
-    return elements, 1 / elements.numel() if mean else 1.0
+    return elements, 1 / (elements.numel() or torch.nan) if mean else 1.0
+
+
+def _unselected(elements_of: Any, mask: Tensor) -> tuple[Tensor, Tensor | float]:
+    """Put elements that `mask` picked back in their places, with zeros between them."""
+    elements, factor = elements_of()
+    return elements.new_zeros(*mask.shape, *elements.shape[1:]).index_put((mask,), elements), factor
 
 
 def _unreduced(func: Any, args: Any, kwargs: dict[str, Any], value: Tensor) -> tuple[Tensor, Tensor | float]:
@@ -62,7 +69,9 @@ def _unreduced(func: Any, args: Any, kwargs: dict[str, Any], value: Tensor) -> t
         return elements, 1 / len(elements)
     if kwargs["reduction"] == "mean" and func in _WEIGHTED:
         total = elements.detach().sum(dtype=torch.float64)
-        return elements, torch.where((total != 0) & total.isfinite(), value.detach() / total, 1 / elements.numel())
+        return elements, torch.where(
+            (total != 0) & total.isfinite(), value.detach() / total, _reduced(elements, True)[1]
+        )
     if kwargs["reduction"] == "mean" and func is F.ctc_loss:
         elements = elements / torch.as_tensor(args[3], device=elements.device).clamp(min=1)
     return _reduced(elements, kwargs["reduction"] == "mean")
@@ -97,27 +106,47 @@ class TermRecorder(TorchFunctionMode):
         self._direct = not torch.is_grad_enabled()
         # Tensors made from weights alone, such as those of an L2 penalty, have no sample axis whatever their shape.
         self._from_weights: dict[int, Tensor] = {}
+        # Tensors whose first axis is what a boolean mask picked, as in `logits[labels >= 0]`, each with that mask.
+        self._selections: dict[int, tuple[Tensor, Tensor]] = {}
 
     def _is_weight(self, value: Any) -> bool:
         if isinstance(value, list | tuple):
             return bool(value) and all(map(self._is_weight, value))
         return isinstance(value, nn.Parameter) or id(value) in self._from_weights
 
+    def _selection_among(self, args: Any) -> tuple[Tensor, Tensor] | None:
+        return next((self._selections[id(x)] for x in args if id(x) in self._selections), None)
+
+    def _follow_selection(self, func: Any, args: Any, result: Tensor) -> None:
+        mask = args[-1] if func in _SELECTIONS else None
+        if isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape == args[0].shape[: mask.ndim]:
+            self._selections[id(result)] = result, mask
+        elif (source := self._selection_among(args)) and result.shape[:1] == source[0].shape[:1]:
+            self._selections[id(result)] = result, source[1]
+
+    def _term(self, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> _Term | None:
+        if result.numel() != 1 or not (elements := _elements_of(func, args, kwargs, result)):
+            return None
+        source = self._selection_among(args)
+        return _Term(result, partial(_unselected, elements, source[1]) if source else elements)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor) or not args:
             return result
+        if self._selections or func in _SELECTIONS:
+            self._follow_selection(func, args, result)
         if result.grad_fn is None:
-            if self._direct and result.numel() == 1 and (elements := _elements_of(func, args, kwargs, result)):
-                self._terms[id(result)] = _Term(result, elements)
+            if self._direct and (term := self._term(func, args, kwargs, result)):
+                self._terms[id(result)] = term
             return result
         if self._is_weight(args[0]) and all(self._is_weight(x) for x in args[1:] if isinstance(x, Tensor)):
             self._from_weights[id(result)] = result
             return result
-        if result.numel() != 1 or not (elements := _elements_of(func, args, kwargs, result)):
+        if not (term := self._term(func, args, kwargs, result)):
             return result
-        self._terms[result.grad_fn] = _Term(result, elements)
+        self._terms[result.grad_fn] = term
         return result.clone()  # so that `loss *= c` and `loss += penalty` leave the term as it was
 
     def split(self, loss: Tensor, size: int, time_major: bool) -> Split:
