@@ -5,6 +5,7 @@ Virtual Noise", [LD] is "A Large Deviation Theory Analysis on the Implicit Bias 
 their equations.
 """
 
+from inspect import signature
 from typing import Any
 
 from lightning_vp.callbacks.base import Diagnostic
@@ -71,20 +72,22 @@ __all__ = [
 ]
 
 
-def diagnostics(schedules: dict[str, Schedule] | None = None, **shared: Any) -> list[Any]:
+def diagnostics(schedules: dict[str, Schedule] | None = None, **arguments: Any) -> list[Any]:
     """Return the four callbacks that are meant to stay on. None of them changes training.
 
     Args:
         schedules: passed to `PredictableCovariance`.
-        shared: arguments of `Diagnostic`, passed to all four.
+        arguments: each goes to those of the four that take it, so the arguments of `Diagnostic` go to all.
 
     Example:
-        >>> [type(callback).__name__ for callback in diagnostics(every_n_steps=100)]
-        ['PredictableCovariance', 'GradientProxies', 'OutputSensitivity', 'BatchAbnormality']
+        >>> covariance, gradient, output, abnormality = diagnostics(every_n_steps=100, watch=True)
+        >>> gradient.every_n_steps, abnormality.every_n_steps, abnormality.watch
+        (100, 100, True)
     """
-    return [
-        PredictableCovariance(schedules, **shared),
-        GradientProxies(**shared),
-        OutputSensitivity(**shared),
-        BatchAbnormality(**shared),
-    ]
+    classes = PredictableCovariance, GradientProxies, OutputSensitivity, BatchAbnormality
+    takes = {cls: {*signature(cls).parameters, *signature(Diagnostic).parameters} - {"shared"} for cls in classes}
+    known = set().union(*takes.values())
+    if unknown := arguments.keys() - known:
+        raise TypeError(f"`diagnostics` has no argument {min(unknown)!r}. It takes {', '.join(sorted(known))}.")
+    arguments["schedules"] = schedules
+    return [cls(**{name: value for name, value in arguments.items() if name in takes[cls]}) for cls in classes]

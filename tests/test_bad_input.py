@@ -144,3 +144,24 @@ def test_a_single_callback_may_be_passed_bare_to_either_trainer():
     for package in (L, pytorch_lightning):
         callback = vp.BatchAbnormality()
         assert callback in package.Trainer(callbacks=callback, logger=False).callbacks
+
+
+def test_diagnostics_names_the_arguments_that_it_takes():
+    with pytest.raises(TypeError, match=r"no argument 'wach'.* watch,"):
+        vp.diagnostics(wach=True)
+
+
+def test_diagnose_needs_a_lightning_module():
+    with pytest.raises(TypeError, match="must be a LightningModule, but got a Sequential"):
+        vp.diagnose(mlp(), *blob_loaders())
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_supplied_loss_whose_mean_is_not_the_training_loss_is_reported(fit, recwarn, reduction, dropout):
+    def loss(module, batch, reduction=reduction):
+        return torch.nn.functional.cross_entropy(module.net(batch[0]), batch[1], reduction=reduction)
+
+    callback = vp.GradientProxies(loss_fn=lambda module, batch: loss(module, batch, "none"))
+    fit(Model(mlp(dropout=dropout), loss), [callback], *blob_loaders(), max_steps=1, accumulate_grad_batches=2)
+    assert any("does not give training's gradient" in str(w.message) for w in recwarn) == (reduction == "sum")

@@ -171,6 +171,13 @@ def test_diagnosing_a_module_without_fitting_it():
     assert figures["vp_curvature/isotropic/train"] == pytest.approx(0.01 * train.hessian.trace(), abs=error)
 
 
+def test_diagnosing_inside_inference_mode():
+    module, loaders = Model(mlp()), blob_loaders()
+    expected = vp.diagnose(module, *loaders)
+    with torch.inference_mode():
+        assert vp.diagnose(module, *loaders) == expected
+
+
 def test_diagnosing_a_checkpoint(fit, tmp_path):
     trained = fit(Model(mlp(norm=True)), [vp.BatchAbnormality()], *blob_loaders(), max_steps=5)
     trained.trainer.save_checkpoint(tmp_path / "trained.ckpt")

@@ -11,6 +11,7 @@ from lightning_vp.callbacks.fit import Fit
 from lightning_vp.callbacks.gradient_decomposition import GradientDecomposition
 from lightning_vp.callbacks.output_sensitivity import OutputSensitivity
 from lightning_vp.callbacks.predictable_covariance import PredictableCovariance
+from lightning_vp.callbacks.refusals import class_names
 from lightning_vp.core.schedules.fixed import Isotropic
 from lightning_vp.probing import batches, internals, streams
 from lightning_vp.probing.snapshot import Snapshot
@@ -19,6 +20,7 @@ from lightning_vp.probing.sources import undisturbed
 _NEED_A_TRAJECTORY = ("vp_trace", "vp_covariance_cost", "vp_kappa", "vp_overhead", "vp_bands")
 
 
+@torch.inference_mode(False)
 def diagnose(
     module: Any,
     train: Any,
@@ -42,6 +44,11 @@ def diagnose(
         sigma: the default, 0.05·r, is the total that a fit with the default schedule accumulates.
         shared: `heldout_samples`, `train_samples`, `loss_fn` or `seed`, as for the callbacks.
     """
+    if "LightningModule" not in class_names(module):
+        raise TypeError(
+            f"`module` must be a LightningModule, but got a {type(module).__name__}. Wrap the network in one whose "
+            "`training_step` returns the loss."
+        )
     shared |= {"heldout": heldout, "train_data": train}
     callbacks = [
         PredictableCovariance({"isotropic": Isotropic(sigma)}, **shared),

@@ -87,7 +87,8 @@ class _GradientMeter(Meter):
     def __init__(self, callback: GradientProxies, trajectory: "Trajectory") -> None:
         self._callback, self._trajectory = callback, trajectory
         self._probe = trajectory.probe(callback)
-        self._check_reach()
+        if self._probe.recipe.loss_fn is not None and trajectory.first_update is not None:
+            self._check_supplied_loss(trajectory.first_update)
         self._heldout = Sample(callback, trajectory, "heldout", trajectory.data.gradient_samples, parts=2)
         self._layers = layers_of(trajectory.space.names) if callback.by_layer else {}
         self._noise_scale = NoiseScale()
@@ -96,14 +97,23 @@ class _GradientMeter(Meter):
         perturbed = callback.draws * trajectory.geometry_count
         self.cost = GRADIENT * (1 + self._heldout.steps * (1 + perturbed)) + perturbed * trajectory.data.draw_cost
 
-    def _check_reach(self) -> None:
-        update = self._trajectory.first_update
-        if self._probe.recipe.loss_fn is None or update is None:
-            return
+    def _check_supplied_loss(self, update: PendingUpdate) -> None:
         if names := self._probe.unreached(update.batches[0], update.present):
             raise SetupError(
                 f"Training gives {names[0]!r} a gradient and the supplied per-sample loss does not reach it, so the "
                 "two gradients cannot be compared. Make `loss_fn` the whole training loss, or give one per optimizer."
+            )
+        trajectory, space = self._trajectory, self._trajectory.space
+        if not (trajectory.trainer.lightning_module.automatic_optimization and any(update.present)):
+            return
+        ours, again = (self._probe.gradient(seed, update.batches) for seed in (0, 1))
+        randomness, size = space.norm(again.sub_(ours)), space.norm(ours)
+        # The share allows for half precision, and two seeds show what dropout alone can account for.
+        if space.norm(ours.sub_(update.gradient())) > 0.25 * size + 5 * randomness:
+            trajectory.card.omit(
+                f"The supplied per-sample loss does not give training's gradient: on the first batch their norms are "
+                f"{size:.3g} and {update.norm():.3g}. The deviation and the sums include that difference. Make the "
+                "mean of `loss_fn` the loss that `training_step` returns."
             )
 
     def _gradient(

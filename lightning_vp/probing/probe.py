@@ -73,6 +73,11 @@ class Probe:
             self.recipe.direct = False
             return self.scores(passes, pieces, by_sample, offset)
 
+    def gradient(self, step: int, pieces: Sequence[Piece]) -> Tensor:
+        """Return the gradient on `pieces` in the modes of training, with the random streams of `step`."""
+        with self.open(step, train=True) as passes:
+            return passes.gradient(pieces)
+
     def unreached(self, piece: Piece, trained: Sequence[bool]) -> list[str]:
         """Return the parameters that training gave a gradient and that this loss does not reach."""
         with self.open(0, train=True) as passes:

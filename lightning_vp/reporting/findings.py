@@ -118,7 +118,7 @@ def bad_batches(
         batches, advice = "batches", " The vp_watch text lists their worst samples." * bool(total)
     else:
         count, tested, level = sum(x < -3 for x in log10_ps), len(log10_ps), 1e-3
-        batches, advice = "measured batches", " BatchAbnormality(watch=True) tests every batch."
+        batches, advice = "measured batches", " Pass watch=True to test every batch."
     if not tested:
         return []
     evidence = f"{count:,} of {tested:,} {batches} had an abnormally high loss (p < {level:g})"
