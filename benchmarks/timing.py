@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import lightning as L
 import torch
@@ -65,32 +66,28 @@ class Timing:
 
 
 def timed_fit(module: L.LightningModule, train, callbacks: list, **options) -> Timing:
-    """Fit with `callbacks` between two others, which time every hook. The final measurement counts as one more step."""
+    """Fit with `callbacks` between others that time every hook. The final measurement counts as one more step.
+
+    Two callbacks read the clock on each side. The first warms the caches, and the gap between the last two is what
+    the reading itself adds.
+    """
     inside: dict[int, float] = defaultdict(float)
-    state = {"step": 0, "entered": 0.0}
+    times: list[float] = []
+    step = 0
 
-    def enter(hook: str):
-        def method(trainer, *args, **kwargs):
-            if hook in ("on_train_batch_start", "on_train_end"):
-                state["step"] = trainer.global_step
-            state["entered"] = now()
+    def read(hook: str, trainer: L.Trainer, *args, **kwargs) -> None:
+        nonlocal step
+        times.append(now())
+        if len(times) == 4:
+            step = trainer.global_step if hook in ("on_train_batch_start", "on_train_end") else step
+            inside[step] += (times[2] - times[1]) - (times[3] - times[2])
+            times.clear()
 
-        return method
-
-    def leave(*args, **kwargs):
-        inside[state["step"]] += now() - state["entered"]
-        state["entered"] = now()
-
-    def correct(*args, **kwargs):
-        inside[state["step"]] -= now() - state["entered"]
-
+    clocks = [L.Callback() for _ in range(4)]
     # Hooks on a class would count as the user's, which might repair gradients, and so change the work that is timed.
-    before, after, control = L.Callback(), L.Callback(), L.Callback()
-    vars(before).update({hook: enter(hook) for hook in _HOOKS.split()})
-    # The time from `after` to `control` is what the measuring itself adds, so it is taken off.
-    vars(after).update(dict.fromkeys(_HOOKS.split(), leave))
-    vars(control).update(dict.fromkeys(_HOOKS.split(), correct))
+    for clock in clocks:
+        vars(clock).update({hook: partial(read, hook) for hook in _HOOKS.split()})
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        trainer, began = common.trainer([before, *callbacks, after, control], folder, **options), now()
+        trainer, began = common.trainer([*clocks[:2], *callbacks, *clocks[2:]], folder, **options), now()
         trainer.fit(module, train)
         return Timing(now() - began, dict(inside), vp.read_run(folder))
