@@ -11,7 +11,6 @@ from lightning_vp.callbacks.capture import Capture
 from lightning_vp.callbacks.data import FitData
 from lightning_vp.callbacks.meter import SetupError
 from lightning_vp.callbacks.moment import PendingUpdate
-from lightning_vp.callbacks.refusals import overrides
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.core.space import ParameterSpace
 from lightning_vp.probing import batches, internals
@@ -33,8 +32,8 @@ def may_recover(trainer: Trainer, optimizer: Optimizer) -> bool:
         type(optimizer) not in (SGD, Adam, AdamW)
         or getattr(trainer.precision_plugin, "scaler", None) is not None
         or trainer.gradient_clip_algorithm == "value"
-        or overrides(trainer.lightning_module, step, "configure_gradient_clipping", "optimizer_step")
-        or any(overrides(callback, step) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+        or internals.overrides(type(trainer.lightning_module), step, "configure_gradient_clipping", "optimizer_step")
+        or any(internals.overrides(type(callback), step) for callback in trainer.callbacks)  # type: ignore[attr-defined]
     )
 
 

@@ -26,12 +26,6 @@ def class_names(instance: object) -> set[str]:
     return {cls.__name__ for cls in type(instance).__mro__}
 
 
-def overrides(owner: object, *hooks: str) -> bool:
-    """Say whether the class of a module or a callback has the user's code in any of these hooks."""
-    definers = (getattr(type(owner), hook).__qualname__.partition(".")[0] for hook in hooks)
-    return any(name not in ("LightningModule", "ModelHooks", "Callback", "Diagnostic") for name in definers)
-
-
 def check_callbacks(trainer: Trainer, callbacks: Sequence["Diagnostic"]) -> None:
     """Refuse what can be seen before the optimizers exist."""
     for name, count in Counter(callback.kind for callback in callbacks).items():

@@ -62,7 +62,8 @@ class Coverage:
         for option, words in _SGD_OPTIONS.items():
             if any(group[option] for group in optimizer.param_groups):
                 return f"the optimizer uses {words}"
-        if trainer.gradient_clip_val or refusals.overrides(trainer.lightning_module, "configure_gradient_clipping"):
+        own_clipping = internals.overrides(type(trainer.lightning_module), "configure_gradient_clipping")
+        if trainer.gradient_clip_val or own_clipping:
             return "gradients are clipped"
         return None
 
@@ -76,7 +77,7 @@ class Coverage:
         if not trajectory.trainer.lightning_module.automatic_optimization:
             return "under manual optimization the module decides on the updates"
         hooked = any(any(internals.tensor_hooks(p)) for p in trajectory.space.parameters)
-        if hooked or refusals.overrides(trajectory.trainer.lightning_module, "backward", "on_after_backward"):
+        if hooked or internals.overrides(type(trajectory.trainer.lightning_module), "backward", "on_after_backward"):
             return "`backward`, `on_after_backward` or a tensor hook may change the gradient, and probes run none"
         if trajectory.data.training_set_size is None:
             return "the size of the training set is not known"

@@ -59,6 +59,14 @@ def stand_at_first_batch(trainer: Trainer, module: LightningModule, optimizer: O
     trainer.fit_loop._combined_loader, trainer.fit_loop.max_batches = CombinedLoader(loader), math.inf
 
 
+def overrides(owner: object, *hooks: str) -> bool:
+    """Say whether a module, a data module, a callback or a class of these has the user's code in any of the hooks."""
+    definers = (getattr(getattr(owner, hook), "__qualname__", "").partition(".")[0] for hook in hooks)
+    return any(
+        name not in ("LightningModule", "ModelHooks", "DataHooks", "Callback", "Diagnostic") for name in definers
+    )
+
+
 def skip_hooks(callback: object, hooks: Iterable[str], skipped: bool) -> None:
     """Make Lightning pass over some of a callback's hooks, or undo that. It calls only those that are callable.
 

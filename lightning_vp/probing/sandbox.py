@@ -34,9 +34,7 @@ class _Withheld:
 
 
 def _has_transfer_hooks(owner: object) -> bool:
-    return owner is not None and any(
-        "DataHooks." not in getattr(getattr(owner, hook), "__qualname__", "") for hook in _TRANSFER_HOOKS
-    )
+    return owner is not None and internals.overrides(owner, *_TRANSFER_HOOKS)
 
 
 def _roots(trainer: Trainer) -> list[object]:
