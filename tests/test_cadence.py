@@ -69,8 +69,9 @@ def test_a_short_fit_gets_five_measurements_and_says_so(fit):
     assert "over budget" in result.card
 
 
+@pytest.mark.parametrize("adaptive", [False, True])
 @pytest.mark.parametrize("fused_scaler", [False, True])
-def test_a_step_without_a_measurement_reads_no_tensor_on_the_host(fit, fused_scaler):
+def test_a_step_without_a_measurement_reads_no_tensor_on_the_host(fit, fused_scaler, adaptive):
     reads, active = [], []
 
     class Reads(TorchDispatchMode):
@@ -81,7 +82,9 @@ def test_a_step_without_a_measurement_reads_no_tensor_on_the_host(fit, fused_sca
 
     def bracket(action):
         hooks = ("on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end")
-        return type("Bracket", (Callback,), {hook: lambda self, trainer, *args: action(trainer) for hook in hooks})()
+        callback = Callback()  # with hooks on its class, the whole gradient would be read even without a scaler
+        vars(callback).update(dict.fromkeys(hooks, lambda trainer, *args: action(trainer)))
+        return callback
 
     def enter(trainer):
         if trainer.global_step > 1:
@@ -99,7 +102,8 @@ def test_a_step_without_a_measurement_reads_no_tensor_on_the_host(fit, fused_sca
         vp.LowRank(),
         vp.PrefixObservable(),
     ]
-    callbacks = vp.diagnostics({str(n): schedule for n, schedule in enumerate(families)}, every_n_steps=1000)
+    schedules = {str(n): schedule for n, schedule in enumerate(families)} if adaptive else None
+    callbacks = vp.diagnostics(schedules, every_n_steps=1000)
     setup = SETUPS["fp16 with a scaler, fused" if fused_scaler else "clipping"]
     with pytest.MonkeyPatch.context() as patch:
         for method in ("tolist", "numpy", "cpu"):
@@ -114,5 +118,5 @@ def test_a_step_without_a_measurement_reads_no_tensor_on_the_host(fit, fused_sca
             limit_val_batches=0,
             **setup.options(),
         )
-    assert len(reads) > 10_000
+    assert len(reads) > (10_000 if adaptive else 268)
     assert not any(reads)

@@ -112,6 +112,10 @@ def packed(pack):
     return lambda samples: pack(*default_collate(samples))
 
 
+def numbers(text):
+    return [float(word) for word in text.split()]
+
+
 # form: (collate function, how the step gets inputs and labels back)
 FORMS = {
     "dataclass": (packed(Pair), lambda batch: (batch.x, batch.y)),
@@ -121,7 +125,7 @@ FORMS = {
     "lists of fields": (lambda samples: list(zip(*samples, strict=True)), lambda batch: list(map(torch.stack, batch))),
     "strings": (
         lambda samples: [" ".join(map(str, [*x.tolist(), y.item()])) for x, y in samples],
-        lambda batch: ((rows := torch.tensor([list(map(float, s.split())) for s in batch]))[:, :8], rows[:, 8].long()),
+        lambda batch: default_collate([(torch.tensor(row[:8]), int(row[8])) for row in map(numbers, batch)]),
     ),
 }
 
@@ -139,13 +143,19 @@ def test_the_form_of_a_batch_changes_no_figure(fit, form, size):
     expected, figures = figures_with(fit, default_collate, tuple, size), figures_with(fit, *FORMS[form], size)
     assert figures.keys() == expected.keys()
     for tag, values in expected.items():
-        assert figures[tag] == pytest.approx(values, rel=1e-2, abs=1e-6), tag
+        assert figures[tag] == pytest.approx(values, rel=1e-4), tag
 
 
-def test_a_batch_that_cannot_be_cut_loses_figures_and_gets_no_wrong_ones(fit):
-    expected = figures_with(fit, default_collate, tuple, 6)
+# Eight samples of eight features, in a list, look like eight fields of a batch.
+@pytest.mark.parametrize(
+    ("form", "size"),
+    [((packed(Opaque), lambda batch: batch.unpack()), 6), (FORMS["lists of fields"], 8)],
+    ids=["opaque", "ambiguous lists"],
+)
+def test_a_batch_that_cannot_be_cut_loses_figures_and_gets_no_wrong_ones(fit, form, size):
+    expected = figures_with(fit, default_collate, tuple, size)
     with pytest.warns(vp.DiagnosticWarning, match=r"cannot be cut|cannot be split"):
-        figures = figures_with(fit, packed(Opaque), lambda batch: batch.unpack(), 6)
+        figures = figures_with(fit, *form, size)
     assert {"vp_deviation/isotropic", "vp_sharpness/isotropic", "vp_loss/gap"} <= figures.keys()
     assert "vp_fluctuation/isotropic" not in figures
     for tag, values in figures.items():

@@ -158,14 +158,15 @@ def test_an_update_without_a_usable_gradient_adds_nothing(fit, fault, at):
 def test_memory_is_flat_and_nothing_stays_attached_between_batches(fit):
     class Census(L.Callback):
         def __init__(self):
-            self.elements, self.attributes = {}, set()
+            self.bytes, self.attributes = {}, set()
 
         def on_train_batch_end(self, trainer, module, *args):
             hooks = [(m._forward_hooks, m._forward_pre_hooks) for m in module.modules()]
             self.attributes.add(repr([sorted(vars(module)), hooks, [p._backward_hooks for p in module.parameters()]]))
             if trainer.global_step in (20, 220):
                 gc.collect()
-                self.elements[trainer.global_step] = sum(x.numel() for x in gc.get_objects() if type(x) is torch.Tensor)
+                tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor)
+                self.bytes[trainer.global_step] = sum(x.numel() * x.element_size() for x in tensors)
 
     plain, census = Census(), Census()
     loaders = DataLoader(blobs(32, 1), 16), DataLoader(blobs(100, 2), 50)
@@ -177,7 +178,7 @@ def test_memory_is_flat_and_nothing_stays_attached_between_batches(fit):
     callbacks[2] = vp.OutputSensitivity(every_n_steps=1, draws=1)
     result = fit(Model(mlp()), [*callbacks, census], *loaders, max_steps=220, limit_val_batches=0)
     assert 0 < result.last("vp_skip/count") < 220
-    assert census.elements[220] <= census.elements[20] + 250
+    assert census.bytes[220] <= census.bytes[20] + 1000
     assert census.attributes == plain.attributes
 
 
