@@ -104,7 +104,7 @@ def idle_steps(options) -> None:
             callbacks = vp.diagnostics(every_n_steps=_NEVER, **small) if ours else [L.Callback() for _ in range(4)]
             timing = timed_fit(work.module, work.train, callbacks, max_steps=steps)
             added.append(statistics.median(timing.inside[step] for step in range(2, steps // 2)))
-        ratio = 1 + (added[1] - added[0]) / timing.plain_step
+        ratio = 1 + added[1] / timing.plain_step
         rows.append(
             [network, batch_size, f"{1e3 * timing.plain_step:.1f}", *(round(1e6 * x) for x in added), f"{ratio:.4f}"]
         )

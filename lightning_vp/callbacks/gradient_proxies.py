@@ -32,7 +32,8 @@ class GradientProxies(Diagnostic):
 
     With ḡ the held-out gradient and ‖x‖² = xᵀΣ_t⁻¹x, it logs the deviation ‖G − ḡ‖² [221], the fluctuation between
     sub-batches [225] and the sensitivity E‖ḡ(W+ζ) − ḡ(W)‖² [227], with the gradient noise scale and the information.
-    A measurement makes 1 + 2·(1 + draws·schedules) gradient passes by default, and holds five parameter-sized vectors.
+    A measurement makes 1 + 2·(1 + draws·schedules) gradient passes by default, and holds five parameter-sized vectors,
+    or six with gradient accumulation.
 
     Args:
         draws: how many ζ ~ N(0, Σ_{1:t}) the sensitivity is averaged over.
