@@ -1,7 +1,9 @@
 """Runs real Trainers and reads back what they wrote."""
 
 import copy
+import logging
 import random
+import uuid
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -102,6 +104,20 @@ def fit_with_and_without(fit, build, callbacks, **options):
         results.append(fit(module, extra, *loaders, **copy.deepcopy(options)))
     assert_identical(results[0].training_state(), results[1].training_state())
     return results
+
+
+def spy():
+    """Return a function that notes its argument, and the notes. Probes would undo an `append` that they can reach."""
+    name, notes, handler = f"spy {uuid.uuid4()}", [], logging.Handler()
+    handler.emit = lambda record: notes.append(record.msg)
+    logging.getLogger(name).addHandler(handler)
+    logging.getLogger(name).propagate = False
+    return lambda value: logging.getLogger(name).critical(value), notes
+
+
+def messages(caught):
+    """The library's warnings among those that were caught."""
+    return [str(warning.message) for warning in caught if issubclass(warning.category, vp.DiagnosticWarning)]
 
 
 def flat(tensors):

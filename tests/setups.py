@@ -332,7 +332,7 @@ VARYING = [range(0, 6), range(6, 18), range(18, 24), range(24, 32)]
 SETUPS = {
     # Models
     "resnet": on(images, resnet, tolerance=1e-2),
-    "causal language model": on(sentences, language_model, padded_for_language, tolerance=0.1),
+    "causal language model": on(sentences, language_model, padded_for_language),
     "text classifier": on(sentences, text_classifier, padded),
     "lstm": on(sentences, lambda: Model(Recurrent(), keyword_loss), padded),
     "transformer encoder": on(sentences, lambda: Model(Encoder(), keyword_loss), padded),

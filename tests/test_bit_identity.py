@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import lightning_vp as vp
-from tests.harness import assert_identical, fit_with_and_without
+from tests.harness import assert_identical, fit_with_and_without, spy
 from tests.models import Model, blob_loaders, blobs, cross_entropy, mlp
 
 CORE_TAGS = {"vp_deviation/isotropic", "vp_sharpness/isotropic", "vp_abnormality/batch", "vp_penalty/isotropic"}
@@ -118,12 +118,12 @@ def test_weights_that_a_forward_pass_changes(fit):
 
 
 def test_tensor_hooks_do_not_fire_in_probes(fit):
-    calls = []
+    note, calls = spy()
 
     def build():
         module = Model(mlp())
-        module.net[0].weight.register_hook(lambda gradient: calls.append("hook"))
-        module.net[0].bias.register_post_accumulate_grad_hook(lambda p: calls.append("accumulated"))
+        module.net[0].weight.register_hook(lambda gradient: note("hook"))
+        module.net[0].bias.register_post_accumulate_grad_hook(lambda p: note("accumulated"))
         return module, *blob_loaders()
 
     fit_with_and_without(fit, build, everything(), max_steps=6)
@@ -133,14 +133,14 @@ def test_tensor_hooks_do_not_fire_in_probes(fit):
 def test_an_overridden_train_method_is_never_called_and_frozen_modes_stay(fit):
     class Merging(nn.Linear):
         def train(self, mode=True):
-            switches.append(mode)
+            note(mode)
             return super().train(mode)
 
     def build():
         net = nn.Sequential(Merging(8, 8), nn.BatchNorm1d(8).eval(), mlp(norm=True))
         return Model(net), *blob_loaders()
 
-    switches = []
+    note, switches = spy()
     _, probed = fit_with_and_without(fit, build, everything(), max_steps=3, limit_val_batches=0)
     assert not switches
     assert probed.tags >= CORE_TAGS
@@ -190,9 +190,11 @@ def test_a_one_shot_stream_loses_no_batch(fit):
     def build():
         return Model(mlp()), DataLoader(OneShot(1), 16), DataLoader(OneShot(2), 16)
 
-    with pytest.warns(vp.DiagnosticWarning, match="whose batches would be lost"):
-        _, probed = fit_with_and_without(fit, build, vp.diagnostics(every_n_steps=1), max_epochs=1)
+    _, probed = fit_with_and_without(fit, build, vp.diagnostics(every_n_steps=1), max_epochs=1, num_sanity_val_steps=0)
     assert list(probed["vp_fluctuation/isotropic"]) == [0, 1, 2, 3]
+    for role, seed in (("train", 1), ("heldout", 2)):
+        expected = cross_entropy(probed.module, blobs(64, seed).tensors).item()
+        assert probed.last(f"vp_loss/{role}") == pytest.approx(expected, rel=1e-5)
 
 
 def test_an_iterator_that_the_step_reads_is_not_advanced(fit):
@@ -219,19 +221,19 @@ def test_schedules_that_draw_random_numbers(fit):
 
 
 def test_a_compiled_module_is_not_recompiled(fit):
-    graphs = []
+    (note, graphs), builds = spy(), []
 
     def backend(graph, inputs):
-        graphs[-1] += 1
+        note(len(builds))
         return graph.forward
 
     def build():
         torch.compiler.reset()
-        graphs.append(0)
+        builds.append(None)
         return Model(torch.compile(mlp(), backend=backend)), *blob_loaders(val=50)
 
     _, probed = fit_with_and_without(fit, build, everything(), max_steps=6)
-    assert graphs == [1, 1]
+    assert graphs == [1, 2]
     assert "vp_curvature/isotropic/train" in probed.tags
 
 

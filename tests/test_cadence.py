@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 import lightning_vp as vp
 from lightning_vp.core.cadence import Cadence
+from tests.harness import spy
 from tests.models import Model, blob_loaders, blobs, cross_entropy, mlp
 from tests.setups import SETUPS
 
@@ -44,10 +45,10 @@ def test_an_open_ended_fit_is_measured_densely_at_first_and_then_within_budget()
 
 def test_a_real_fit_keeps_its_passes_within_the_budget(fit):
     def loss(module, batch):
-        counted.append(len(batch[0]) * (1.0 if module.training else 0.3))
+        note(len(batch[0]) * (1.0 if module.training else 0.3))
         return cross_entropy(module, batch)
 
-    counted, loaders = [], (DataLoader(blobs(256, 1), 128), DataLoader(blobs(256, 2), 128))
+    (note, counted), loaders = spy(), (DataLoader(blobs(256, 1), 128), DataLoader(blobs(256, 2), 128))
     options = {"max_steps": 2000, "limit_val_batches": 0, "log_every_n_steps": 1000}
     result = fit(Model(mlp(), loss), vp.diagnostics(budget=0.2), *loaders, **options)
     assert 1.1 < sum(counted) / (128 * 2000) <= 1.2
@@ -87,7 +88,7 @@ def test_a_step_without_a_measurement_reads_no_tensor_on_the_host(fit, fused_sca
         return callback
 
     def enter(trainer):
-        if trainer.global_step > 1:
+        if 1 < trainer.global_step < 270:  # the last update is replayed
             active.append(Reads().__enter__())
 
     def leave(trainer):
@@ -114,7 +115,7 @@ def test_a_step_without_a_measurement_reads_no_tensor_on_the_host(fit, fused_sca
             [bracket(enter), *callbacks, bracket(leave)],
             setup.train(),
             setup.val(),
-            max_steps=270,
+            max_steps=271,
             limit_val_batches=0,
             **setup.options(),
         )

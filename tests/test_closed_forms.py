@@ -6,8 +6,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import lightning_vp as vp
-from lightning_vp.core.ranks import Ranks
-from lightning_vp.probing.sources import Source
+from lightning_vp.core.randomness import generator_for
 from tests import algebra
 from tests.harness import Recorder, run_fit
 from tests.models import least_squares, regression
@@ -79,11 +78,17 @@ class Experiment:
         ]
         train_loader = DataLoader(train, BATCH, shuffle=True)
         self.result = run_fit(folder, least_squares(D - 1), callbacks, train_loader, loader, max_steps=STEPS)
-        self.train, self.heldout = algebra.Quadratic(*train.tensors), algebra.Quadratic(*heldout.tensors)
+        self.heldout = algebra.Quadratic(*heldout.tensors)
+        # The training sample is what has been trained on, and an epoch has four batches.
+        trained = {t: [group[0] for group in self.recorder.batches[: min(t, 4)]] for t in (*MEASURED, STEPS)}
+        self.train = {
+            t: algebra.Quadratic(*map(torch.cat, zip(*batches, strict=True))) for t, batches in trained.items()
+        }
         # Which samples fall in which half is the library's choice. What follows from that choice is not.
-        parts = Source(loader, "heldout", 0, Ranks(), torch.device("cpu")).select(128, BATCH, 2)
-        self.halves = [algebra.Quadratic(*map(torch.cat, zip(*(p.data for p in part), strict=True))) for part in parts]
+        order = torch.randperm(128, generator=generator_for(0, "heldout", "subset"))
+        self.halves = [algebra.Quadratic(*heldout[rows]) for rows in order.split(64)]
         self.unchecked = {tag for tag in self.result.ours() if not tag.startswith("vp_bands")}
+        self.unchecked -= {"vp_gradient/noise_scale", "vp_gradient/noise_scale/at_least"}  # see test_noise_scale.py
 
     def exact(self, tag, expected):
         self.unchecked.discard(tag)
@@ -133,7 +138,8 @@ def check_schedule(e, name):
         gaps = {t: np.subtract(*subbatch_gradients(e, t)) for t in MEASURED}
         e.exact(f"vp_fluctuation/{name}{suffix}", {t: gap @ precision[t] @ gap / 2 for t, gap in gaps.items()})
 
-    heldout, train = ({t: -np.trace(s.hessian @ total[t]) / 2 for t in everywhere} for s in (e.heldout, e.train))
+    heldout = {t: -np.trace(e.heldout.hessian @ total[t]) / 2 for t in everywhere}
+    train = {t: -np.trace(e.train[t].hessian @ total[t]) / 2 for t in everywhere}
     e.monte_carlo(f"vp_output_sensitivity/{name}/heldout", heldout)
     e.monte_carlo(f"vp_output_sensitivity/{name}/train", train)
     e.monte_carlo(f"vp_penalty/{name}/signed", {t: heldout[t] - train[t] for t in everywhere})
@@ -180,7 +186,7 @@ def subbatch_gradients(e, step):
 def check_losses(e):
     weights, everywhere = e.recorder.weights, (*MEASURED, STEPS)
     heldout = {t: e.heldout.losses(weights[t]) for t in everywhere}
-    train = {t: e.train.losses(weights[t]).mean() for t in everywhere}
+    train = {t: e.train[t].losses(weights[t]).mean() for t in everywhere}
     batch = {t: algebra.Quadratic(*e.recorder.batches[t][0]).losses(weights[t]).mean() for t in MEASURED}
     gap = {t: heldout[t].mean() - train[t] for t in everywhere}
     alpha = {t: algebra.abnormality(heldout[t], batch[t]) for t in MEASURED}
@@ -202,24 +208,16 @@ def check_losses(e):
         "vp_abnormality/log10_p": {t: algebra.log_p(heldout[t], batch[t], BATCH) / np.log(10) for t in MEASURED},
         "vp_abnormality/log10_bound": {t: -BATCH * abs(a) / np.log(10) for t, a in alpha.items()},
         "vp_abnormality/dataset/log10_p": {
-            t: algebra.log_p(heldout[t], train[t], 128) / np.log(10) for t in everywhere
+            t: algebra.log_p(heldout[t], train[t], BATCH * min(t, 4)) / np.log(10) for t in everywhere
         },
         "vp_abnormality/out_of_range": dict.fromkeys(everywhere, 0),
         # The held-out inputs are wider, so both looks after the first epoch find the training loss low.
         "vp_abnormality/onset": {STEPS: 5},
         "vp_gradient/norm": {t: np.linalg.norm(e.recorder.gradients[t]) for t in MEASURED},
     }
-    variance = {t: BATCH / 4 * np.sum(np.subtract(*subbatch_gradients(e, t)) ** 2) for t in MEASURED}
-    signal = {t: np.sum(e.recorder.gradients[t] ** 2) - variance[t] / BATCH for t in MEASURED}
-    ratios = {
-        t: sum((s + 1) ** 8 * variance[s] for s in MEASURED if s <= t)
-        / sum((s + 1) ** 8 * signal[s] for s in MEASURED if s <= t)
-        for t in MEASURED
-    }
     expected["vp_abnormality/log10_p/high"] = {
         t: x if alpha[t] < 0 else np.log10(1 - 10**x) for t, x in expected["vp_abnormality/log10_p"].items()
     }
-    expected["vp_gradient/noise_scale"] = {t: ratio for t, ratio in ratios.items() if ratio > 0}
     for tag, values in expected.items():
         e.exact(tag, values)
 

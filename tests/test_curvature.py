@@ -76,7 +76,7 @@ def test_an_indefinite_hessian_and_its_layers(fit):
         vp.GradientProxies(by_layer=True, every_n_steps=100),
         vp.OutputSensitivity(curvature=True, draws=50, every_n_steps=100, train_samples=96),
     ]
-    result = fit(module, callbacks, *blob_loaders(), max_steps=4)
+    result = fit(module, callbacks, *blob_loaders(batch_size=24), max_steps=4)
     train, heldout = (-dense_hessian(module.net, blobs(*data)) for data in ((96, 1), (128, 2)))  # Σ_{1:t} = I
     eigenvalues = np.linalg.eigvalsh(train)
     assert eigenvalues[0] < 0 < eigenvalues[-1]
@@ -125,7 +125,7 @@ def squared_relu(x):
 def test_finite_differences_stand_in_for_a_missing_double_backward(fit, branch):
     def run(branch):
         callbacks = [vp.OutputSensitivity(curvature=True, every_n_steps=100, train_samples=96)]
-        return fit(Model(mlp(4, activation=lambda: Residual(branch))), callbacks, *blob_loaders(), max_steps=4)
+        return fit(Model(mlp(4, activation=lambda: Residual(branch))), callbacks, *blob_loaders(), max_steps=6)
 
     exact, fallback = run(squared_relu), run(branch)
     assert "double backward" in exact.card
@@ -226,20 +226,20 @@ def test_each_scale_equals_a_separate_run(fit):
 @pytest.mark.parametrize("draws", [None, 6])
 def test_bands_cover_the_truth_about_95_percent_of_the_time(fit, draws):
     """Every step has its own seeds, and on a quadratic the sharpness is Tr H/d at all of them."""
-    train = regression(32, 1, features=30)
+    train, heldout = (regression(32, seed, features=30) for seed in (1, 2))
     module = least_squares(30, lambda module: torch.optim.SGD(module.parameters(), lr=0.01))
     callbacks = [
         vp.PredictableCovariance({"s": vp.Isotropic(0.01)}),
-        vp.GradientProxies(every_n_steps=1, draws=6, heldout=DataLoader(regression(32, 1, features=30), 32)),
+        vp.GradientProxies(every_n_steps=1, draws=6, heldout=DataLoader(heldout, 32)),
         vp.OutputSensitivity(every_n_steps=1, draws=draws, curvature=True),
     ]
     with pytest.warns(vp.DiagnosticWarning, match="no held-out data"):
         result = fit(module, callbacks, DataLoader(train, 32), max_steps=300)
-    hessian = algebra.Quadratic(*train.tensors).hessian
+    hessian, other = (algebra.Quadratic(*data.tensors).hessian for data in (train, heldout))
     truths = {
         "sharpness/s": lambda t: np.trace(hessian) / 31,
         "curvature/s/train": lambda t: 1e-4 * t * np.trace(hessian),
-        "sensitivity/s": lambda t: t * np.trace(hessian @ hessian),
+        "sensitivity/s": lambda t: t * np.trace(other @ other),
     }
     for tag, truth in truths.items():
         lower, upper = (result[f"vp_bands/{tag}/{edge}"] for edge in ("lower", "upper"))

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset, default_collate
 
 import lightning_vp as vp
+from tests.harness import spy
 from tests.models import Model, Stream, blob_loaders, blobs, cross_entropy, mlp
 
 
@@ -15,8 +16,8 @@ def mean_of_labels(module, batch):
 
 
 def numbered(count):
-    """Each sample's loss is its index."""
-    return TensorDataset(torch.zeros(count, 8), torch.arange(count).float())
+    """Each sample's loss is its index. Sets of different sizes share no sample."""
+    return TensorDataset(torch.full((count, 8), float(count)), torch.arange(count).float())
 
 
 SORTED = {
@@ -43,7 +44,7 @@ def test_sorted_held_out_data_is_sampled_at_random_and_by_the_seed(fit, kind):
 def test_samplers_that_split_one_data_set_are_respected(fit):
     data = numbered(100)
     train, val = (DataLoader(data, 16, sampler=SubsetRandomSampler(rows)) for rows in (range(80), range(80, 100)))
-    result = fit(Model(mlp(), mean_of_labels), [vp.BatchAbnormality()], train, val, max_steps=1)
+    result = fit(Model(mlp(), mean_of_labels), [vp.BatchAbnormality()], train, val, max_epochs=1)
     assert (result.last("vp_loss/train"), result.last("vp_loss/heldout")) == (39.5, 89.5)
     assert "shares samples" not in result.card
 
@@ -82,19 +83,17 @@ def test_validation_batches_that_the_step_cannot_read(fit):
 def test_callbacks_share_a_pass_only_where_their_data_matches(fit):
     def passes(*callbacks):
         def loss(module, batch):
-            counted.append(len(batch[0]))
+            note(len(batch[0]))
             return mean_of_labels(module, batch)
 
-        counted = []
+        note, counted = spy()
         fit(Model(mlp(), loss), callbacks, DataLoader(numbered(32), 16), DataLoader(numbered(64), 16), max_steps=1)
         return sum(counted)
 
     alone = passes(vp.OutputSensitivity(every_n_steps=9))
     assert passes(vp.OutputSensitivity(every_n_steps=9), vp.BatchAbnormality(every_n_steps=9)) == alone
-    assert (
-        passes(vp.OutputSensitivity(every_n_steps=9), vp.BatchAbnormality(every_n_steps=9, heldout_samples=48))
-        == alone + 48
-    )
+    other = vp.BatchAbnormality(every_n_steps=9, heldout_samples=48)
+    assert passes(vp.OutputSensitivity(every_n_steps=9), other) == alone + 48 + 16  # one batch is its trial
 
 
 @dataclasses.dataclass

@@ -13,6 +13,7 @@ import lightning_vp as vp
 from tests import two_ranks
 from tests.harness import QUIET
 from tests.models import Model, blob_loaders, mlp
+from tests.test_resume import GATHERED_AGAIN
 
 pytestmark = pytest.mark.xdist_group("two ranks")
 both = pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
@@ -45,7 +46,7 @@ def logged(folder, strategy, scenario):
     return torch.load(folder / strategy / f"{scenario}.pt")
 
 
-def assert_same(ours, reference, strategy, first_step=0):
+def assert_same(ours, reference, strategy, resumed=False):
     """Float32 rounding differs with the split of a batch, and under FSDP curvature comes from finite differences."""
     assert ours.keys() == reference.keys()
     for tag, values in ours.items():
@@ -53,7 +54,8 @@ def assert_same(ours, reference, strategy, first_step=0):
             rough = tag.endswith("stderr") or (
                 strategy == "fsdp2" and any(x in tag for x in ("curvature", "hessian", "smooth"))
             )
-            expected = {step: value for step, value in reference[tag].items() if step >= first_step}
+            first = resumed * (8 if GATHERED_AGAIN.match(tag) else 4)
+            values, expected = ({t: x for t, x in curve.items() if t >= first} for curve in (values, reference[tag]))
             assert values == pytest.approx(
                 expected, rel=0.05 if rough else 2e-3, abs=2e-4 if "sharp" in tag else 2e-6
             ), tag
@@ -67,9 +69,9 @@ def test_two_ranks_report_what_one_does(folder, tmp_path, strategy):
 @both
 def test_a_resume_continues_on_two_ranks_and_on_one(folder, tmp_path, strategy):
     whole = logged(folder, strategy, "figures")["tags"]
-    assert_same(logged(folder, strategy, "resumed")["tags"], whole, None, first_step=4)
+    assert_same(logged(folder, strategy, "resumed")["tags"], whole, None, resumed=True)
     alone = two_ranks.resumed(tmp_path, None, folder / strategy / "figures" / "epoch=0.ckpt")
-    assert_same(alone.ours(), whole, strategy, first_step=4)
+    assert_same(alone.ours(), whole, strategy, resumed=True)
 
 
 def test_a_stream_that_every_rank_reads_is_counted_once(folder, tmp_path):
@@ -97,6 +99,20 @@ def test_a_failure_on_one_rank_switches_the_diagnostic_off_on_all(folder):
     assert "rank 1 raised KeyError" in result["card"]
     assert list(result["tags"]["vp_sharpness/isotropic"]) == [1]
     assert list(result["tags"]["vp_deviation/isotropic"]) == [0, 1, 2, 3]
+
+
+def test_a_step_that_gathers_gets_equal_rows_and_the_exact_loss(folder, tmp_path):
+    assert_same(logged(folder, "ddp", "gathers")["tags"], two_ranks.gathers(tmp_path, None).ours(), "ddp")
+
+
+def test_an_error_of_our_own_on_one_rank_ends_no_fit(folder):
+    assert list(logged(folder, "ddp", "own_errors")["tags"]["vp_loss/gap"]) == [1]
+
+
+def test_a_leak_is_found_across_ranks(folder):
+    result = logged(folder, "ddp", "leaked")
+    assert "40% of its rows" in result["card"]
+    assert list(result["tags"]["vp_loss/gap"]) == [1]
 
 
 def test_state_is_sharded_like_the_weights(folder):

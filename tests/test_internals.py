@@ -95,9 +95,28 @@ def test_copies_of_a_module():
 
 def test_standing_at_the_first_batch():
     trainer, module, loader = L.Trainer(logger=False, max_steps=1, **QUIET), Model(mlp()), blob_loaders()[0]
-    internals.stand_at_first_batch(trainer, module, torch.optim.SGD(module.parameters()), loader)
+    internals.stand_at_first_batch(trainer, module, torch.optim.SGD(module.parameters()), loader, math.inf)
     assert (module.trainer, trainer.train_dataloader, trainer.training) == (trainer, loader, True)
     assert (trainer.num_training_batches, trainer.estimated_stepping_batches) == (math.inf, 1)
+    assert internals.trainer_of(module) is trainer
+
+
+@pytest.mark.parametrize("automatic", [True, False])
+def test_standing_at_another_step(automatic):
+    trainer, module = L.Trainer(logger=False, **QUIET), Model(mlp())
+    module.automatic_optimization = automatic
+    trainer.strategy.connect(module)
+    internals.stand_at(trainer, 3, 17)
+    assert (trainer.current_epoch, trainer.global_step) == (3, 17)
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 8}])
+def test_the_last_epoch_that_ran(fit, tmp_path, limit):
+    saver = ModelCheckpoint(tmp_path, "during", save_on_train_epoch_end=True, enable_version_counter=False)
+    trainer = fit(Model(mlp()), [saver], *blob_loaders(), enable_checkpointing=True, **limit).trainer
+    trainer.save_checkpoint(tmp_path / "after.ckpt")
+    saved = [torch.load(tmp_path / f"{name}.ckpt") for name in ("during", "after")]
+    assert [internals.last_epoch(x) for x in (trainer, *saved)] == [1, 1, 1]
 
 
 def test_tensors_optimizers_and_buffers():
@@ -105,6 +124,9 @@ def test_tensors_optimizers_and_buffers():
     assert [internals.unscales_in_step(torch.optim.Adam([p], fused=fused)) for fused in (False, True)] == [False, True]
     p.register_hook(abs), p.register_post_accumulate_grad_hook(id)
     assert [list(hooks.values()) for hooks in internals.tensor_hooks(p)] == [[abs], [id]]
+    layer = torch.nn.Linear(1, 1)
+    layer.register_full_backward_hook(max), layer.register_full_backward_pre_hook(min)
+    assert [list(hooks.values()) for hooks in internals.backward_hooks(layer)] == [[max], [min]]
     before = internals.version_of(p)
     p.detach().add_(1)
     assert internals.version_of(p) == before + 1
@@ -116,8 +138,6 @@ def test_tensors_optimizers_and_buffers():
 
 
 def test_loaders_and_samplers():
-    loader = DataLoader(range(5), num_workers=1, persistent_workers=True)
-    assert iter(loader) is internals.live_iterator(loader)
     assert internals.unsharded_sampler(DistributedSampler(range(5), 2, 0)) == range(5)
     inner = SubsetRandomSampler([3, 4])
     assert internals.unsharded_sampler(DistributedSamplerWrapper(inner, num_replicas=2, rank=0)) is inner

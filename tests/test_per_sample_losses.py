@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_vp as vp
+from tests.harness import spy
 from tests.models import Model, blob_loaders, blobs, cross_entropy, mlp
 
 B = 16
@@ -36,14 +37,25 @@ def flattened(out, y, time_major=False):
     return F.cross_entropy(logits.reshape(-1, 3), targets.reshape(-1))
 
 
+def linearised(own, weights):
+    """L + (w/mean w)·(m − L), for samples with own losses m and weights w."""
+    weights = weights.to(own)
+    loss = (own * weights).sum() / weights.sum()
+    return loss + weights / weights.mean() * (own - loss)
+
+
 def token_shares(out, y):
     logits, targets = tokens(out, y)
-    return none(logits.transpose(1, 2), targets).sum(1) * len(y) / (targets >= 0).sum()
+    lengths = (targets >= 0).sum(1)
+    return linearised(none(logits.transpose(1, 2), targets).sum(1) / lengths, lengths)
 
 
-def masked_by_hand(out, y):
-    logits, targets = tokens(out, y)
-    return none(logits.transpose(1, 2), targets).sum() / (targets >= 0).sum()
+def masked_by_hand(divide):
+    def loss(module, out, y):
+        logits, targets = tokens(out, y)
+        return divide(none(logits.transpose(1, 2), targets), targets >= 0)
+
+    return loss, lambda m, out, y: token_shares(out, y)
 
 
 def in_place(module, out, y):
@@ -76,11 +88,11 @@ SEPARABLE = {
     "a loss module": (lambda m, out, y: nn.NLLLoss()(out.log_softmax(1), y), lambda m, out, y: none(out, y)),
     "class weights": (
         lambda m, out, y: F.cross_entropy(out, y, WEIGHTS.to(out)),
-        lambda m, out, y: none(out, y, weight=WEIGHTS) / WEIGHTS[y].mean(),
+        lambda m, out, y: linearised(none(out, y), WEIGHTS[y]),
     ),
     "ignore_index": (
         lambda m, out, y: F.cross_entropy(out, y, ignore_index=0),
-        lambda m, out, y: none(out, y, ignore_index=0) / (y != 0).float().mean(),
+        lambda m, out, y: linearised(none(out, y), y != 0),
     ),
     "smoothing": (
         lambda m, out, y: F.cross_entropy(out, y, label_smoothing=0.1),
@@ -98,14 +110,18 @@ SEPARABLE = {
     "summed": (lambda m, out, y: F.cross_entropy(out, y, reduction="sum"), lambda m, out, y: none(out, y)),
     "padded tokens": (lambda m, out, y: flattened(out, y), lambda m, out, y: token_shares(out, y)),
     "time-major tokens": (lambda m, out, y: flattened(out, y, True), lambda m, out, y: token_shares(out, y)),
-    "masked by hand": (lambda m, out, y: masked_by_hand(out, y), lambda m, out, y: token_shares(out, y)),
+    "masked by hand": masked_by_hand(lambda losses, mask: losses.sum() / mask.sum()),
+    "masked, with a guard": masked_by_hand(lambda losses, mask: losses.sum() / mask.sum(1).sum().float().clamp(min=1)),
+    "masked, counted on the host": masked_by_hand(lambda losses, mask: losses.sum() / mask.sum().item()),
+    "masked, by means": masked_by_hand(lambda losses, mask: losses.mean() * (1 / mask.float().mean())),
+    "normalised weights": masked_by_hand(lambda losses, mask: (losses * (mask / mask.sum())).sum()),
     "boolean-masked tokens": (
         lambda m, out, y: F.cross_entropy(*(x[tokens(out, y)[1] >= 0] for x in tokens(out, y))),
         lambda m, out, y: token_shares(out, y),
     ),
     "boolean-masked samples": (
         lambda m, out, y: (out[y > 0] - hot(y)[y > 0]).square().sum(1).mean(),
-        lambda m, out, y: (out - hot(y)).square().sum(1) * (y > 0) / (y > 0).float().mean(),
+        lambda m, out, y: linearised((out - hot(y)).square().sum(1), y > 0),
     ),
     "masked_select, with a second term": (
         lambda m, out, y: out.masked_select(hot(y) == 0).exp().mean() + F.cross_entropy(out, y),
@@ -131,20 +147,21 @@ INSEPARABLE = {
     "rmse": lambda m, out, y: F.mse_loss(out, hot(y)).sqrt(),
     "contrastive": lambda m, out, y: F.cross_entropy(out @ out.T, torch.arange(len(out), device=out.device)),
     "the hardest half": lambda m, out, y: none(out, y).topk(len(y) // 2).values.mean(),
+    "a divisor that is no sum": lambda m, out, y: none(out, y).sum() / (1 + y.float().std()),
     "dice": lambda m, out, y: 1 - (out.softmax(1) * hot(y)).sum() / (out.softmax(1).square().sum() + len(y)),
 }
 
 
 def fit_loss(fit, loss, callbacks, net=None):
     module = Model(net or mlp(B), lambda module, batch: loss(module, module.net(batch[0]), batch[1]))
-    return fit(module, callbacks, *blob_loaders(val=B, batch_size=B), max_steps=4)
+    return fit(module, callbacks, *blob_loaders(val=3 * B, batch_size=B), max_steps=4)
 
 
 @pytest.mark.parametrize("name", SEPARABLE | LOOPED)
 def test_recovered(fit, name):
     loss, by_sample = (SEPARABLE | LOOPED)[name]
     result = fit_loss(fit, loss, [vp.BatchAbnormality(every_n_steps=2)])
-    x, y = blobs(B, 2).tensors
+    x, y = blobs(3 * B, 2).tensors
     expected = by_sample(result.module, result.module.net(x), y).double()
     assert result.last("vp_loss/heldout") == pytest.approx(expected.mean().item(), rel=1e-5)
     assert result.last("vp_loss/heldout_variance") == pytest.approx(expected.var(correction=0).item(), rel=1e-4)
@@ -174,20 +191,20 @@ def test_a_loss_that_gains_a_term_during_the_fit(fit):
     def loss(module, out, y):
         return F.cross_entropy(out, y) + out.square().mean() if module.global_step > 1 else F.cross_entropy(out, y)
 
-    result, (x, y) = fit_loss(fit, loss, [vp.BatchAbnormality(every_n_steps=1)]), blobs(B, 2).tensors
+    result, (x, y) = fit_loss(fit, loss, [vp.BatchAbnormality(every_n_steps=1)]), blobs(3 * B, 2).tensors
     expected = none(result.module.net(x), y) + result.module.net(x).square().mean(1)
     assert result.last("vp_loss/heldout_variance") == pytest.approx(expected.var(correction=0).item(), rel=1e-4)
 
 
 def test_a_supplied_loss_replaces_the_step(fit):
-    steps = []
+    note, steps = spy()
 
     class Supplies(Model):
         def per_sample_loss(self, batch):
             return none(self.net(batch[0]), batch[1])
 
     def counted(module, batch):
-        steps.append(module.global_step)
+        note(module.global_step)
         return cross_entropy(module, batch)
 
     def run(module, **shared):

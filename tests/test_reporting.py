@@ -98,7 +98,7 @@ def test_a_long_measurement_shows_progress_only_beside_a_progress_bar(fit, capsy
 def test_a_trend_is_claimed_only_where_the_bands_are_apart(last, verdict):
     offsets = {"vp_sharpness/s": 0, "vp_bands/sharpness/s/lower": -0.1, "vp_bands/sharpness/s/upper": 0.1}
     curves = {tag: vp.Curve([0, 1, 2], [1 + x, 1 + x, last + x]) for tag, x in offsets.items()}
-    (sentence,) = findings.sharpness(curves)
+    (sentence,) = findings.sharpness(curves, 2)
     assert f"is {last:.3g} ± 0.1 (95%), and {verdict}" in sentence
 
 
@@ -115,7 +115,7 @@ def test_bad_data_is_claimed_only_beyond_chance(count, least, bad):
 
 
 def test_a_bound_from_a_negative_sum_is_not_quoted():
-    (sentence,) = findings.bound({"vp_bound/s": vp.Curve([0], [0.25]), "vp_information/s": vp.Curve([0], [-3.0])})
+    (sentence,) = findings.bound({"vp_bound/s": vp.Curve([0], [0.25]), "vp_information/s": vp.Curve([0], [-3.0])}, 0)
     assert "lost in the noise" in sentence
     assert "0.25" not in sentence
 
@@ -179,7 +179,7 @@ def test_diagnosing_inside_inference_mode():
 
 
 def test_diagnosing_a_checkpoint(fit, tmp_path):
-    trained = fit(Model(mlp(norm=True)), [vp.BatchAbnormality()], *blob_loaders(), max_steps=5)
+    trained = fit(Model(mlp(norm=True)), [vp.BatchAbnormality()], *blob_loaders(), max_steps=6)
     trained.trainer.save_checkpoint(tmp_path / "trained.ckpt")
     module = Model(mlp(norm=True))
     figures = vp.diagnose(module, DataLoader(blobs(96, 1), 16), blob_loaders()[1], ckpt_path=tmp_path / "trained.ckpt")

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +9,18 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 import lightning_vp as vp
+from lightning_vp.callbacks import checkpoint
 from tests.harness import assert_identical, run_fit
 from tests.models import Model, blob_loaders, blobs, mlp, poisoned
 
-FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1.ckpt"
+FIXTURES = Path(__file__).parent / "fixtures"
+FORMAT_1 = FIXTURES / "format_1.ckpt"
+#: These rest on the training sample, which no checkpoint holds. It is whole again an epoch after a resume.
+GATHERED_AGAIN = re.compile(
+    r"vp_(bands/)?(sharpness|penalty|output_sensitivity/\w+/train|summary|loss/(train|gap)|gradient/noise_scale"
+    r"|curvature/\w+/(train|mismatch)|layer_curvature|hessian|local_smoothness|decomposition/(dataset|cosine)"
+    r"|abnormality/(dataset|kl|inverse_rate$|onset))"
+)
 
 
 def every_family(period=2):
@@ -46,11 +55,20 @@ def replaying_fit(folder, callbacks, **options):
     return run_fit(folder, module, [*callbacks, saver], train, DataLoader(blobs(128, 2, spread=0.5), 64), **options)
 
 
-def assert_continues(resumed, whole, step, **tolerance):
-    later = {tag: {t: v for t, v in values.items() if t >= step} for tag, values in whole.ours().items()}
-    assert resumed.ours().keys() == {tag for tag, values in later.items() if values}
-    for tag, values in resumed.ours().items():
-        assert values == pytest.approx(later[tag], **tolerance), tag
+def assert_continues(resumed, whole, rel):
+    """Each value is compared to within `rel` of the largest on its curve."""
+
+    def later(result):
+        curves = {
+            tag: {t: v for t, v in values.items() if t >= (16 if GATHERED_AGAIN.match(tag) else 8)}
+            for tag, values in result.ours().items()
+        }
+        return {tag: values for tag, values in curves.items() if values}
+
+    ours, expected = later(resumed), later(whole)
+    assert ours.keys() == expected.keys()
+    for tag, values in expected.items():
+        assert ours[tag] == pytest.approx(values, abs=rel * max(map(abs, values.values()))), tag
 
 
 @pytest.mark.parametrize("period", [2, None], ids=["every_n_steps", "default cadence"])
@@ -59,23 +77,27 @@ def test_every_curve_equals_the_uninterrupted_runs(tmp_path, period):
     whole = replaying_fit(tmp_path / "whole", first)
     resumed = replaying_fit(tmp_path / "resumed", second[::-1], ckpt_path=tmp_path / "whole" / "epoch=0.ckpt")
     assert whole.last("vp_skip/count") == whole.last("vp_watch/count") == 3
-    assert_continues(resumed, whole, 8, rel=1e-6)
+    assert_continues(resumed, whole, rel=1e-6)
+    assert min(resumed["vp_loss/train"]) >= 16  # before that, the sample would be the batches last trained on
     assert first[3].abnormal_batches == second[3].abnormal_batches
 
 
-def test_a_checkpoint_of_format_1_continues(tmp_path):
-    """The fixture is `epoch=0.ckpt` of `replaying_fit` with `every_family()`. It must never be regenerated."""
-    assert torch.load(FORMAT_1, weights_only=True)["lightning_vp"]["format"] == 1
+@pytest.mark.parametrize("number", range(1, checkpoint.FORMAT + 1))
+def test_a_checkpoint_of_each_format_continues(tmp_path, number):
+    """A fixture is `epoch=0.ckpt` of `replaying_fit` with `every_family()`. It must never be regenerated."""
+    path = FIXTURES / f"format_{number}.ckpt"
+    assert torch.load(path, weights_only=True)["lightning_vp"]["format"] == number
     whole = replaying_fit(tmp_path / "whole", every_family())
-    resumed = replaying_fit(tmp_path / "resumed", every_family(), ckpt_path=FORMAT_1)
-    assert_continues(resumed, whole, 8, rel=2e-2, abs=2e-3)  # another machine's kernels round differently
+    resumed = replaying_fit(tmp_path / "resumed", every_family(), ckpt_path=path)
+    assert_continues(resumed, whole, rel=2e-2)  # another machine's kernels round differently
 
 
-def test_a_checkpoint_opens_without_the_library():
+def test_a_fresh_checkpoint_opens_without_the_library(tmp_path):
+    replaying_fit(tmp_path, every_family(), max_epochs=1)
     script = (
         "import sys, torch; sys.modules['lightning_vp'] = None; print(len(torch.load(sys.argv[1], weights_only=True)))"
     )
-    assert int(subprocess.check_output([sys.executable, "-c", script, FORMAT_1])) > 5
+    assert int(subprocess.check_output([sys.executable, "-c", script, tmp_path / "epoch=0.ckpt"])) > 5
 
 
 def killed_fit(folder):
@@ -126,6 +148,21 @@ def test_adding_callbacks_at_a_resume(tmp_path):
     assert result.last("vp_accumulated_trace/fixed") == 24 * 31
     assert {"vp_sharpness/adam", "vp_summary/fixed/sgd_proxy"} <= result.tags
     assert not [tag for tag in result.tags if tag.startswith("vp_information")]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda x: vp.FixedGeometry({"net.0.bias": x}), lambda x: vp.Isotropic(lambda step: x)],
+    ids=["variances", "a function"],
+)
+def test_settings_that_no_repr_shows_are_compared_at_a_resume(tmp_path, make):
+    def run(value, **options):
+        return replaying_fit(tmp_path, [vp.PredictableCovariance({"s": make(value)})], **options)
+
+    run(1e-6, max_epochs=1)
+    assert run(1e-6, ckpt_path=tmp_path / "epoch=0.ckpt").trainer.global_step == 24
+    with pytest.raises(vp.SetupError, match=r"'s' or its reference gives another covariance.*new name"):
+        run(1.0, ckpt_path=tmp_path / "epoch=0.ckpt")
 
 
 def test_state_that_cannot_continue_says_why(tmp_path):

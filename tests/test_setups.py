@@ -122,9 +122,9 @@ def test_half_precision_gives_the_figures_of_float32_at_the_same_weights(fit, pr
         weights.extend((p.detach() * 64).round() / 64 for p in module.parameters())
         module.make_optimizer = lambda module: torch.optim.SGD(module.parameters(), lr=0.0)
         callbacks = [Rounds(), *vp.diagnostics({"s": vp.Isotropic(SIGMA)}, every_n_steps=2)]
-        return fit(
-            module, callbacks, SETUPS["clipping"].train(), SETUPS["clipping"].val(), max_steps=4, precision=precision
-        )
+        train, val = SETUPS["clipping"].train(), SETUPS["clipping"].val()
+        train.dataset.tensors[0].mul_(16).round_().div_(16)  # the training sample is what the step was given
+        return fit(module, callbacks, train, val, max_steps=4, precision=precision)
 
     weights = []
     full, half = run("32-true"), run(precision)

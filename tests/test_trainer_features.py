@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import lightning_vp as vp
 from lightning_vp.reporting.tags import family_of
-from tests.harness import QUIET, Recorder, assert_identical, fit_with_and_without, seed_all
+from tests.harness import QUIET, Recorder, assert_identical, fit_with_and_without, seed_all, spy
 from tests.models import Model, Stream, blob_loaders, blobs, cross_entropy, mlp
 from tests.setups import SETUPS, Manual, Unfreezes, per_sample, trainable_only
 
@@ -238,11 +238,12 @@ def test_an_optimizer_that_steps_behind_lightnings_back_is_pointed_out(fit):
 
 def test_probes_run_in_full_precision_and_put_the_setting_back(fit, request):
     def loss(module, batch):
-        seen.add((module.training, kernel.fp32_precision, torch.is_autocast_enabled(module.device.type)))
+        note((module.training, kernel.fp32_precision, torch.is_autocast_enabled(module.device.type)))
         return cross_entropy(module, batch)
 
-    seen, kernel = set(), torch.backends.cuda.matmul if torch.cuda.is_available() else torch.backends.mkldnn.matmul
+    note, seen = spy()
+    kernel = torch.backends.cuda.matmul if torch.cuda.is_available() else torch.backends.mkldnn.matmul
     request.addfinalizer(partial(setattr, kernel, "fp32_precision", kernel.fp32_precision))
     kernel.fp32_precision = "tf32"
     fit(Model(mlp(), loss), [vp.BatchAbnormality()], *blob_loaders(), max_steps=2, precision="bf16-mixed")
-    assert seen == {(True, "tf32", True), (False, "ieee", False)}
+    assert set(seen) == {(True, "tf32", True), (False, "ieee", False)}

@@ -9,12 +9,13 @@ from pathlib import Path
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 import lightning_vp as vp
-from tests.harness import assert_identical, run_fit
+from tests.harness import assert_identical, messages, run_fit
 from tests.models import Model, Stream, blobs, cross_entropy, mlp
 
 GLOBAL_BATCH = 32
@@ -134,14 +135,61 @@ def failure(folder, strategy):
     """A probe raises on rank 1 alone, part of the way through a measurement."""
 
     def loss(module, batch):
-        passes.append(module.global_step == 2 and not module.training)
-        if module.global_rank == 1 and sum(passes) == 12 and passes[-1]:
+        if module.global_step == 2 and not module.training and module.global_rank == 1:
+            if torch.equal(module.before, module.net[0].weight):
+                return cross_entropy(module, batch)
             raise KeyError("only here")
         return cross_entropy(module, batch)
 
-    passes = []
+    module = Shardable(loss)
+    module.on_train_batch_start = lambda *args: setattr(module, "before", module.net[0].weight.detach().clone())
     with warnings.catch_warnings(action="ignore", category=vp.DiagnosticFailure):
-        return fit(folder, strategy, Shardable(loss), vp.diagnostics(every_n_steps=1), max_steps=4)
+        return fit(folder, strategy, module, vp.diagnostics(every_n_steps=1), max_steps=4)
+
+
+def gathers(folder, strategy):
+    """The step needs as many rows on each rank, and 101 samples cannot be dealt evenly."""
+
+    def loss(module, batch):
+        return cross_entropy(module, batch) + 0 * module.all_gather(batch[0]).sum()
+
+    return fit(
+        folder, strategy, Shardable(loss), vp.diagnostics({"s": vp.Isotropic(0.02)}, every_n_steps=2), max_epochs=1
+    )
+
+
+def own_errors(folder, strategy):
+    """Errors outside any measurement, each on one rank: a logger's, and a batch that cannot be copied."""
+
+    class Raises(TensorBoardLogger):
+        def log_metrics(self, metrics, step):
+            if step == 3 and "vp_loss/gap" in metrics:
+                raise OSError("disk full")
+            super().log_metrics(metrics, step)
+
+    class Spoils(Shardable):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return [*batch, (x for x in ())] if RANK == 1 and self.global_step >= 2 else batch
+
+    plain = fit(folder, strategy, Shardable(), [], max_epochs=2).module.state_dict()
+    for module, logger, cause in (
+        (Shardable(), Raises, "disk full"),
+        (Spoils(), TensorBoardLogger, "cannot be copied"),
+    ):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            result = fit(folder, strategy, module, vp.diagnostics(every_n_steps=2), max_epochs=2, logger=logger(folder))
+        assert_identical(plain, module.state_dict())
+        assert [cause in message for message in messages(caught)] == [True] * (RANK == 0)
+    return result
+
+
+def leaked(folder, strategy):
+    """The last 40 training samples are held-out ones, and each rank trains on some that the other holds."""
+    train = blobs(128, 1, spread=0.7)
+    for ours, theirs in zip(train.tensors, blobs(101, 2, spread=0.7).tensors, strict=True):
+        ours[-40:] = theirs[:40]
+    with warnings.catch_warnings(action="ignore", category=vp.DiagnosticWarning):
+        return fit(folder, strategy, Shardable(), vp.diagnostics(every_n_steps=2), train, max_epochs=2)
 
 
 def shard_sizes(folder, strategy):
@@ -158,7 +206,7 @@ def shard_sizes(folder, strategy):
 
 SCENARIOS = {
     "fsdp2": (shard_sizes, figures, resumed, identical, spike),
-    "ddp": (figures, resumed, streamed, identical, spike, failure),
+    "ddp": (figures, resumed, streamed, identical, spike, failure, gathers, own_errors, leaked),
 }
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ _STEP_HOOKS = {
     "on_after_backward",
     "on_before_optimizer_step",
     "on_train_batch_end",
+    "on_validation_batch_start",
 }
 
 
@@ -43,7 +44,7 @@ class Diagnostic(lightning.Callback, pytorch_lightning.Callback):  # type: ignor
         heldout: a loader of data that training never sees. The default, also written "val", is the first validation
             loader.
         heldout_samples: how many held-out samples a measurement uses.
-        train_data: a loader of the training set without augmentation. The default is the training loader.
+        train_data: a loader of the training set without augmentation. The default is batches that were trained on.
         train_samples: how many training samples a measurement uses.
         loss_fn: `loss_fn(module, batch)` gives per-sample losses of shape (B,), whose mean is the training loss. With
             several optimizers, a list of one for each. The default is the module's `per_sample_loss(batch)` if it has
@@ -132,27 +133,37 @@ class Diagnostic(lightning.Callback, pytorch_lightning.Callback):  # type: ignor
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._fit:
-            self._fit.after_batch()
+            self._fit.after_batch(outputs)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit and not trainer.sanity_checking:
             self._fit.before_monitors_check()
 
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._fit and not trainer.sanity_checking:
+            self._fit.before_validation_batch(batch, dataloader_idx)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.after_validation()
+
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
-            self._fit.before_monitors_check()
+            self._fit.after_epoch()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
-            self._state = self._fit.finish()
+            self._fit.finish_after_the_other_hooks()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._fit:
             self._fit.abandon()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self._fit and self._fit.report.summary:  # by now the progress bar has closed
-            trainer.print(self._fit.report.summary)
+        if self._fit:
+            self._state = self._fit.tear_down() or self._state
         self._fit = None
         internals.skip_hooks(self, _STEP_HOOKS, False)
 

@@ -1,6 +1,7 @@
 """The callback that measures how abnormal the batch and the training set are."""
 
 import dataclasses
+import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from lightning_vp.callbacks.watch import AbnormalBatch, Watch
 from lightning_vp.core import checks
 from lightning_vp.core.onset import OnsetDetector
 from lightning_vp.core.rate_function import RateFunction
-from lightning_vp.probing.batches import count_of
+from lightning_vp.probing.pieces import count_of
 from lightning_vp.reporting.findings import Gap
 
 if TYPE_CHECKING:
@@ -38,8 +39,9 @@ class BatchAbnormality(Diagnostic):
         watch_threshold: the p-value below which a batch is recorded.
 
     Attributes:
-        onset: the step from which the training set has been consistently abnormally low, or None.
-        abnormal_batches: what `watch` recorded: the 1,000 most abnormal, in order of step.
+        onset: the step from which the training set has been consistently abnormally low, or None. With several
+            optimizers it is the earliest of theirs.
+        abnormal_batches: what `watch` recorded: the 1,000 most abnormal for each optimizer, in order of step.
 
     Example:
         >>> BatchAbnormality(watch=True).abnormal_batches
@@ -52,8 +54,19 @@ class BatchAbnormality(Diagnostic):
         super().__init__(**shared)
         self.watch = checks.flag("watch", watch)
         self.watch_threshold = checks.number("watch_threshold", watch_threshold, high=1)
-        self.onset: int | None = None
-        self.abnormal_batches: list[AbnormalBatch] = []
+        self._onsets: dict[int, int | None] = {}
+        self._records: dict[int, list[AbnormalBatch]] = {}
+
+    @property
+    def onset(self) -> int | None:
+        return min((step for step in self._onsets.values() if step is not None), default=None)
+
+    @property
+    def abnormal_batches(self) -> list[AbnormalBatch]:
+        return sorted(itertools.chain(*self._records.values()), key=lambda record: (record.step, record.optimizer))
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._onsets, self._records = {}, {}
 
     def meter(self, trajectory: "Trajectory") -> Meter:
         return _AbnormalityMeter(self, trajectory)
@@ -62,15 +75,15 @@ class BatchAbnormality(Diagnostic):
 class _AbnormalityMeter(Meter):
     def __init__(self, callback: BatchAbnormality, trajectory: "Trajectory") -> None:
         self._callback, self._trajectory, self._probe = callback, trajectory, trajectory.probe(callback)
-        self._heldout = Sample(callback, trajectory, "heldout", trajectory.data.loss_samples)
+        self._heldout = Sample(callback, trajectory, "heldout", trajectory.data.loss_samples, urgent=callback.watch)
         self._train = Sample(callback, trajectory, "train", trajectory.data.loss_samples)
         self._pipelines = PipelineCheck(trajectory, self._probe, self._heldout, early=callback.watch)
         self._watch = (
             Watch(trajectory, self._probe, self._heldout, callback.watch_threshold) if callback.watch else None
         )
-        if self._watch and not self._heldout.parts:
+        if self._watch and trajectory.data.source("heldout", callback.heldout) is None:
             raise SetupError("`watch=True` compares batches with held-out data, and there is none. Pass `heldout=`.")
-        callback.onset, callback.abnormal_batches = None, self._watch.records if self._watch else []
+        callback._records[trajectory.index] = self._watch.records if self._watch else []
         self._onset = OnsetDetector()
         self._out_of_range = 0
         # P-values wait here until the pipelines are known to agree.
@@ -78,7 +91,10 @@ class _AbnormalityMeter(Meter):
         self.cost = (self._heldout.steps + self._train.steps + 1) * trajectory.scoring_cost(self._probe, FORWARD)
 
     def _watching(self) -> bool:
-        return self._watch is not None and not self._pipelines.differ and self._probe.recipe.method is not None
+        probe = self._probe
+        return bool(
+            self._watch and probe.recipe.method and not (self._pipelines.differ or probe.refusal or probe.doubt)
+        )
 
     @property
     def observes_from(self) -> float:
@@ -122,25 +138,33 @@ class _AbnormalityMeter(Meter):
             moment.figures[tag] = log_p / _LN10
 
     def measure(self, moment: Moment) -> None:
-        figures, update = moment.figures, moment.update
-        sets = {"heldout": self._heldout.pieces, "train": self._train.pieces, "batch": update.batches if update else []}
+        figures, update, trajectory = moment.figures, moment.update, self._trajectory
+        trajectory.fit.report.losses.pop(trajectory.suffix, None)
+        if not self._heldout.possible:
+            self._callback._onsets.pop(trajectory.index, None)
+        # Just after a resume the few batches that have been gathered are the freshest in the model's memory.
+        typical = update is None or not trajectory.data.resumed or self._train.full
+        sets = {"heldout": self._heldout.pieces, "train": self._train.pieces if typical else []}
+        sets["batch"] = update.batches if update else []
         scores = {role: moment.scores(self._probe, pieces) for role, pieces in sets.items() if pieces}
+        scores = {role: score for role, score in scores.items() if score.pieces}
         figures |= {f"vp_loss/{role}": score.mean for role, score in scores.items()}
         if "heldout" in scores and "train" in scores:
             figures["vp_loss/gap"] = scores["heldout"].mean - scores["train"].mean
-        if self._watch and not self._pipelines.differ:
+        if self._watching() and self._watch and "heldout" in scores:
             figures["vp_watch/count"] = self._watch.count
         note_if_unsplit(self._trajectory, self._callback)
         if "heldout" not in scores or (rate := moment.rate(self._probe, sets["heldout"])) is None:
             return
         figures["vp_loss/heldout_variance"] = rate.variance
         train_losses = scores["train"].samples if "train" in scores else None
-        if train_losses is not None and self._callback.train_data is None and not self._pipelines.differ:
-            self._pipelines.compare(train_losses, rate.losses)
+        if train_losses is not None and self._callback.train_data is None and self._train.full:
+            self._pipelines.compare(scores["train"], scores["heldout"])
             self._act_on_the_verdict(moment)
-        batch_score = self._batch(moment, rate, scores["batch"].mean, count_of(sets["batch"])) if update else None
+        batch = scores.get("batch")
+        batch_score = self._batch(moment, rate, batch.mean, count_of(batch.pieces)) if batch else None
         if "train" in scores:
-            self._dataset(moment, rate, scores["train"].mean, batch_score)
+            self._dataset(moment, rate, scores["train"].mean, count_of(scores["train"].pieces), batch_score)
         figures["vp_abnormality/out_of_range"] = self._out_of_range
         self._trajectory.fit.report.losses[self._trajectory.suffix] = Gap(
             moment.step, rate, train_losses, self._trajectory.data.update_size, self._trusted("dataset")
@@ -165,8 +189,8 @@ class _AbnormalityMeter(Meter):
         self._p_value(moment, "vp_abnormality/log10_p/high", torch.special.log_ndtr(score))
         return None if alpha.isnan() else score.item()
 
-    def _dataset(self, moment: Moment, rate: RateFunction, loss: Tensor, batch_score: float | None) -> None:
-        alpha, figures, n = self._alpha(moment, "dataset", rate, loss), moment.figures, self._train.size
+    def _dataset(self, moment: Moment, rate: RateFunction, loss: Tensor, n: int, batch_score: float | None) -> None:
+        alpha, figures = self._alpha(moment, "dataset", rate, loss), moment.figures
         if alpha.isfinite():
             figures["vp_abnormality/inverse_rate"] = rate.mean - loss
             figures["vp_abnormality/kl"] = rate.cumulant(rate.tilt(rate.mean - loss))
@@ -174,10 +198,11 @@ class _AbnormalityMeter(Meter):
         if moment.epoch == 0 or alpha.isnan() or not self._trusted("dataset"):
             return
         self._onset.look(moment.step, torch.special.log_ndtr(-rate.normal_score(loss, n)).item(), batch_score)
-        repeats, batch = self._trajectory.data.training_set_size is not None, self._trajectory.data.update_size
-        self._callback.onset = self._onset.onset(repeats, batch / (batch + len(rate.losses)))
-        if self._callback.onset is not None:
-            figures["vp_abnormality/onset"] = self._callback.onset
+        data = self._trajectory.data
+        onset = self._onset.onset(data.repeats, data.update_size / (data.update_size + len(rate.losses)))
+        self._callback._onsets[self._trajectory.index] = onset
+        if onset is not None:
+            figures["vp_abnormality/onset"] = onset
 
     def finish(self) -> None:
         self._release()

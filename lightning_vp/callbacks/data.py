@@ -1,45 +1,52 @@
-"""The fit's data as the callbacks see it: the shape of a training batch, and one source for each loader."""
+"""The fit's data as the callbacks see it: the form of a training batch, and one source for each set of samples."""
 
 import math
-from collections.abc import Sized
+import sys
+from collections.abc import Sequence, Sized
 from functools import cached_property
 from typing import Any
 
-from lightning.pytorch import Trainer
-
-from lightning_vp.core.randomness import seed_for
+from lightning_vp.core.randomness import borrowed_global_streams, seed_for
 from lightning_vp.core.ranks import Ranks
-from lightning_vp.probing import indexed, internals
-from lightning_vp.probing.batches import SampleCounter
-from lightning_vp.probing.sources import CombinedSource, Source, loaders_in, source_of, undisturbed
+from lightning_vp.probing import batches, internals, loaders, observers
+from lightning_vp.probing.snapshot import Snapshot
+from lightning_vp.probing.sources import BatchForm, LoaderSamples, Source, TrainingBatches
+from lightning_vp.probing.stage import Stage
 
-AnySource = Source | CombinedSource
+
+def _same_data(a: Any, b: Any) -> bool:
+    """Say whether two loaders are one, or read one stream."""
+    return a is b or (loaders.is_stream(a) and getattr(a, "dataset", a) is getattr(b, "dataset", b))
 
 
 class FitData:
     """Made from the first training batch.
 
     Attributes:
-        count: counts the samples in a training batch.
-        batch_size: the samples in a full training batch on one process.
         update_size: n, the samples behind a full update.
-        sliceable: whether all parts of a batch hold the same samples.
+        train: the batches that have been trained on.
+        resumed: whether the model had been trained before this fit.
     """
 
-    def __init__(self, trainer: Trainer, ranks: Ranks, seed: int, example: Any) -> None:
+    def __init__(self, stage: Stage, ranks: Ranks, seed: int, example: Any) -> None:
+        trainer = stage.trainer
         self._trainer, self._ranks, self._seed = trainer, ranks, seed
         self._reloads = trainer.reload_dataloaders_every_n_epochs > 0  # type: ignore[attr-defined]
-        self._sources: dict[tuple[str, int], AnySource] = {}
-        self._defaults: dict[str, tuple[Any, AnySource]] = {}
-        loaders = loaders_in(trainer.train_dataloader)
-        nominal = [indexed.nominal_batch_size(loader) for loader in loaders]
-        expected = nominal[0]
-        if expected and isinstance(sampler := loaders[0].batch_sampler.sampler, Sized):
-            expected = min(expected, len(sampler))
-        self.count = SampleCounter(example, expected)
-        self.sliceable = len(set(nominal)) == 1
-        self.batch_size = max(ranks.gather(expected or self.count(example)))
-        self.update_size = self.batch_size * ranks.size * trainer.accumulate_grad_batches
+        self._sources: dict[tuple[str, int], LoaderSamples] = {}
+        self._validated: dict[int, LoaderSamples] = {}
+        members = loaders.loaders_in(trainer.train_dataloader)
+        nominal = [loaders.nominal_batch_size(loader) for loader in members]
+        items, self._items = nominal[0], sys.maxsize
+        if items and isinstance(sampler := members[0].batch_sampler.sampler, Sized):
+            items, self._items = min(items, len(sampler)), len(sampler)
+        count = batches.RowCounter(example, items)
+        rows, volume = map(max, zip(*ranks.gather((max(count.rows, 1), batches.volume(example))), strict=True))
+        items, always_full = max(ranks.gather(items or rows)), getattr(members[0], "drop_last", False)
+        self.form = BatchForm(count, items, rows, volume, always_full, sliceable=len(set(nominal)) == 1)
+        self.update_size = rows * ranks.size * trainer.accumulate_grad_batches
+        self.train = TrainingBatches(self.form, ranks, seed_for(seed, "train"))
+        self.resumed = trainer.global_step > 0
+        self._began_mid_epoch, self._rows_per_epoch = trainer.fit_loop.batch_idx > 0, 0
 
     @property
     def loss_samples(self) -> int:
@@ -54,7 +61,7 @@ class FitData:
     @property
     def draw_cost(self) -> float:
         """What drawing d normals costs, in training steps. Only a step's work grows with its samples."""
-        return min(0.5, 32 / (self.batch_size * self._trainer.accumulate_grad_batches))
+        return min(0.5, 32 / (self.form.rows * self._trainer.accumulate_grad_batches))
 
     @property
     def updates_per_epoch(self) -> float:
@@ -62,42 +69,113 @@ class FitData:
         batches = self._trainer.num_training_batches
         return batches if math.isinf(batches) else math.ceil(batches / self._trainer.accumulate_grad_batches)
 
-    @property
-    def training_set_size(self) -> int | None:
-        """The size of the training set, if it is one fixed set that comes round each epoch."""
-        source = None if self._reloads else self.source("train")
-        return source.size if source else None
-
-    def source(self, role: str, loader: Any = None) -> AnySource | None:
-        """Return the source for `loader`, or for the Trainer's own loader in that role if it has one."""
-        device = self._trainer.strategy.root_device
-        if loader is not None:
-            if (role, id(loader)) not in self._sources:
-                self._sources[role, id(loader)] = source_of(loader, role, self._seed, self._ranks, device)
-            return self._sources[role, id(loader)]
-        if role == "train":
-            loader, limit = self._trainer.train_dataloader, self._trainer.num_training_batches
-        else:
-            loader, limit = self._validation_loader(), math.inf
-        if loader is None:
-            return None
-        if role not in self._defaults or self._defaults[role][0] is not loader:  # Lightning may have reloaded it
-            self._defaults[role] = loader, source_of(loader, role, self._seed, self._ranks, device, limit)
-        return self._defaults[role][1]
-
-    def _validation_loader(self) -> Any:
-        if self._trainer.val_dataloaders is not None and self._reloads:
-            return next(iter(loaders_in(self._trainer.val_dataloaders)), None)
-        return self._first_validation_loader
+    @cached_property
+    def trained_indices(self) -> Sequence[int] | None:
+        """The indices of the training set, if the loader's settings say what they are."""
+        batches_in_all = self._trainer.num_training_batches * self._ranks.size
+        return loaders.trained_indices(self._trainer.train_dataloader, batches_in_all)
 
     @cached_property
-    def _first_validation_loader(self) -> Any:
-        loaders = self._trainer.val_dataloaders
-        if loaders is None:
-            owners = [
-                self._trainer.lightning_module,
-                getattr(getattr(self._trainer, "datamodule", None), "__dict__", 0),
-            ]
-            with undisturbed(owners, seed_for(self._seed, "val_dataloader"), self._trainer.strategy.root_device):
-                loaders = internals.validation_loaders(self._trainer)
-        return next(iter(loaders_in(loaders)), None)
+    def _declared_size(self) -> int | None:
+        members = loaders.loaders_in(self._trainer.train_dataloader)
+        batches_in_all = self._trainer.num_training_batches * self._ranks.size
+        found = [loaders.trained_indices(member, batches_in_all) for member in members]
+        sizes = {None if x is None else len(x if isinstance(x, range) else set(x)) for x in found}
+        size = sizes.pop() if len(sizes) == 1 else None
+        sharded = self._ranks.size == 1 or internals.is_dealt_out(members[0])
+        return size if sharded or size is None else sum(self._ranks.gather(size))
+
+    @property
+    def repeats(self) -> bool:
+        """Whether one fixed training set is known to come round each epoch."""
+        members = loaders.loaders_in(self._trainer.train_dataloader)
+        return not self._reloads and not any(map(loaders.is_stream, members))
+
+    @property
+    def training_set_size(self) -> int | None:
+        """The size of that set. Under a sampler of the user's own it is known once an epoch has shown it."""
+        if not self.repeats or self._declared_size or not self._rows_per_epoch:
+            return self._declared_size if self.repeats else None
+        dataset = loaders.loaders_in(self._trainer.train_dataloader)[0].dataset
+        rows = sum(self._ranks.gather(self._rows_per_epoch))
+        return min(rows, len(dataset)) if isinstance(dataset, Sized) else None
+
+    def rows_of(self, batch: Any, batch_index: int) -> int:
+        """Count a training batch's rows. Where its shapes do not show them, its place in the epoch does."""
+        items = min(self.form.items, max(self._items - batch_index * self.form.items, 1))
+        return self.form.count(batch, items, self.form.sliceable or self._items == sys.maxsize)
+
+    def end_epoch(self) -> None:
+        """Note that the Trainer has left an epoch, at its last batch or before."""
+        trainer = self._trainer
+        at_its_end = trainer.is_last_batch or trainer.fit_loop.batch_idx + 1 >= trainer.num_training_batches
+        if not at_its_end and (trainer.global_step == trainer.max_steps or trainer.should_stop):
+            return
+        if not (self.train.complete or self._began_mid_epoch):
+            self._rows_per_epoch = self.train.rows
+        self.train.end_epoch(again=self._reloads or self._began_mid_epoch)
+        self._began_mid_epoch = False
+
+    def source(self, role: str, loader: Any = None) -> Source | None:
+        """Return the source for `loader`, or for the Trainer's own data in that role if it has any."""
+        trains = loader is not None and _same_data(loader, self._trainer.train_dataloader)
+        if role == "train" and (loader is None or (trains and self.train.watching)):
+            return self.train
+        candidates = self._validation_loaders(call_hook=loader is None or loaders.is_stream(loader))
+        place = next((i for i, theirs in enumerate(candidates) if loader is None or _same_data(loader, theirs)), None)
+        if place is not None:
+            return self._validation_source(place, candidates[place])
+        if loader is None:
+            return None
+        if (role, id(loader)) not in self._sources:
+            self._sources[role, id(loader)] = self._samples_of(loader, role, ours=not (trains and self.train.watching))
+        return self._sources[role, id(loader)]
+
+    def _samples_of(self, loader: Any, role: str, ours: bool) -> LoaderSamples:
+        device = self._trainer.strategy.root_device
+        source = LoaderSamples(loader, role, self.form, self._ranks, self._seed, device, ours)
+        source.reserve(self.loss_samples)  # so that a stream is read once, whichever callback asks first
+        return source
+
+    def _validation_source(self, place: int, loader: Any) -> LoaderSamples:
+        earlier = self._validated.get(place)
+        if earlier is None or (self._reloads and earlier.loader is not loader):
+            source = self._validated[place] = self._samples_of(loader, "heldout", ours=False)
+            source.passes_by = self._trainer.enable_validation
+            source.reserve(earlier.wanted if earlier else 0)
+            if source.passes_by and isinstance(limit := self._trainer.limit_val_batches, int):
+                source.limit = limit
+        return self._validated[place]
+
+    def offer_validation(self, batch: Any, place: int) -> None:
+        """Show a batch of the validation loop to the source that waits for it, if any does."""
+        if place in self._validated:
+            loader = self._validation_loaders(False)[place] if self._reloads else None
+            self._validation_source(place, loader).offer(batch)
+
+    def end_validation(self) -> None:
+        """Note that the validation loop has run."""
+        for source in self._validated.values():
+            source.end_pass()
+
+    def _validation_loaders(self, call_hook: bool) -> list[Any]:
+        if (known := self._trainer.val_dataloaders) is not None:
+            return loaders.loaders_in(known)
+        return self._loaders_from_the_hook if call_hook else []
+
+    @cached_property
+    def _loaders_from_the_hook(self) -> list[Any]:
+        """The validation loaders where Lightning has not asked for them."""
+        trainer = self._trainer
+        seed, device = seed_for(self._seed, "val_dataloader"), trainer.strategy.root_device
+        snapshot = Snapshot(
+            [trainer, trainer.lightning_module],
+            ["datamodule", "val_dataloader"],
+            set(map(id, trainer.lightning_module.parameters())),
+        )
+        with observers.unobserved(), borrowed_global_streams(seed, device):
+            try:
+                found = internals.validation_loaders(trainer)
+            finally:
+                snapshot.restore()
+        return [] if found is None else loaders.loaders_in(found)

@@ -1,6 +1,8 @@
 """The figures that need no trajectory, for a module that has already been trained."""
 
+import math
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,10 +14,11 @@ from lightning_vp.callbacks.gradient_decomposition import GradientDecomposition
 from lightning_vp.callbacks.output_sensitivity import OutputSensitivity
 from lightning_vp.callbacks.predictable_covariance import PredictableCovariance
 from lightning_vp.callbacks.refusals import class_names
+from lightning_vp.core.randomness import borrowed_global_streams
 from lightning_vp.core.schedules.fixed import Isotropic
-from lightning_vp.probing import batches, internals, streams
+from lightning_vp.core.space import ParameterSpace, default_sigma
+from lightning_vp.probing import internals, loaders
 from lightning_vp.probing.snapshot import Snapshot
-from lightning_vp.probing.sources import undisturbed
 
 _NEED_A_TRAJECTORY = ("vp_trace", "vp_covariance_cost", "vp_kappa", "vp_overhead", "vp_bands")
 
@@ -35,12 +38,13 @@ def diagnose(
     """Measure a LightningModule where it stands, on its own device, and leave it as it was.
 
     Returns the losses, the training set's abnormality, the gradient decomposition, the output sensitivity, the
-    sharpness and the curvature, by tag. Noise is isotropic, with Σ_{1:t} = σ²I.
+    sharpness and the curvature, by tag. Noise is isotropic, with Σ_{1:t} = σ²I. The step sees the epoch and the
+    `global_step` of the checkpoint, or else those at which the module's last fit ended.
 
     Args:
         train: a loader of the data that it was trained on, without augmentation.
         heldout: a loader of data that it has not seen.
-        ckpt_path: a Lightning checkpoint whose weights are measured in place of the module's own.
+        ckpt_path: a Lightning checkpoint or a saved state dict, to be measured in place of the module's own weights.
         sigma: the default, 0.05·r, is the total that a fit with the default schedule accumulates.
         shared: `heldout_samples`, `train_samples`, `loss_fn` or `seed`, as for the callbacks.
     """
@@ -51,32 +55,62 @@ def diagnose(
         )
     shared |= {"heldout": heldout, "train_data": train}
     callbacks = [
-        PredictableCovariance({"isotropic": Isotropic(sigma)}, **shared),
         OutputSensitivity(draws=draws, curvature=curvature, **shared),
         BatchAbnormality(**shared),
         GradientDecomposition(**shared),
     ]
     device, snapshot = module.device, Snapshot([module])
-    trainer = Trainer(
-        accelerator=device.type,
-        devices=[device.index] if device.type == "cuda" else 1,
-        precision="64-true" if module.dtype == torch.float64 else "32-true",
-        max_steps=1,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-    )
     try:
-        if ckpt_path is not None:
-            module.load_state_dict(torch.load(ckpt_path, map_location=device, weights_only=True)["state_dict"])
+        saved = {} if ckpt_path is None else _load(module, ckpt_path)
         if not any(p.requires_grad for p in module.parameters()):  # as after `freeze()`
             module.requires_grad_(True)
+        if sigma is None:
+            sigma = default_sigma(ParameterSpace({n: p for n, p in module.named_parameters() if p.requires_grad}), 1)
+        covariance = PredictableCovariance({"isotropic": Isotropic(sigma)}, **shared)
         optimizer = torch.optim.SGD(module.parameters())
-        internals.stand_at_first_batch(trainer, module, optimizer, train)
-        with undisturbed([train], 0, device):
-            batch = internals.transfer(trainer, batches.clone(next(iter(streams.private_copy(train)))))
-        fit = Fit(trainer, callbacks)
+        trainer = _trainer_at_the_end(module, optimizer, train, saved)
+        if (batch := next(loaders.read(train, 0, device, ours=True), None)) is None:
+            raise ValueError("`train` gives no batches. Pass a loader of the data that the module was trained on.")
+        fit = Fit(trainer, [covariance, *callbacks])
+        with borrowed_global_streams(0, device), fit.stage.running("validate"):
+            batch = internals.transfer(trainer, batch)
         fit.measure_without_training(batch, optimizer)
     finally:
         snapshot.restore()
     return {tag: x.values[-1] for tag, x in fit.report.writer.curves.items() if not tag.startswith(_NEED_A_TRAJECTORY)}
+
+
+def _load(module: Any, path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Load the weights in a file, and return its contents if it is a Lightning checkpoint."""
+    saved = torch.load(path, map_location=module.device, weights_only=True)
+    weights = saved.get("state_dict", saved) if isinstance(saved, Mapping) else {}
+    if not weights.keys() & module.state_dict().keys():
+        raise ValueError(
+            f"`ckpt_path` holds none of the module's weights, such as {next(iter(module.state_dict()))!r}. Pass a "
+            "Lightning checkpoint or the LightningModule's own `state_dict()`, or load the weights yourself."
+        )
+    module.load_state_dict(weights)
+    return saved if "global_step" in saved else {}
+
+
+def _trainer_at_the_end(module: Any, optimizer: Any, train: Any, saved: dict[str, Any]) -> Trainer:
+    """Return a Trainer that stands where the checkpoint was saved, or else where the module's last fit ended."""
+    device, last = module.device, internals.trainer_of(module)
+    epoch, step = (internals.last_epoch(last), last.global_step) if last else (0, 0)
+    if saved:
+        epoch, step = internals.last_epoch(saved) if "loops" in saved else saved["epoch"], saved["global_step"]
+    trainer = Trainer(
+        accelerator=device.type,
+        devices=[device.index] if device.type == "cuda" else 1,
+        precision="64-true" if module.dtype == torch.float64 else "32-true",
+        max_epochs=last.max_epochs if last else epoch + 1,
+        max_steps=last.max_steps if last else max(step, 1),
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+    )
+    batches = last.num_training_batches / last.accumulate_grad_batches if last else math.inf
+    internals.stand_at_first_batch(trainer, module, optimizer, train, batches or math.inf)
+    internals.stand_at(trainer, epoch, step)
+    vars(trainer)["datamodule"] = getattr(last, "datamodule", None)
+    return trainer

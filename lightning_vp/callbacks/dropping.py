@@ -1,14 +1,14 @@
 """Drops one update without wrapping the optimizer."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
 from lightning_vp.probing import internals
-from lightning_vp.probing.buffers import SavedBuffers
-
-_LAST_HOOK = "configure_gradient_clipping"
+from lightning_vp.probing.environment import shadowed
+from lightning_vp.probing.snapshot import SavedBuffers, load
 
 
 class UpdateDropper:
@@ -20,7 +20,7 @@ class UpdateDropper:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._shadowed: dict[str, Any] | None = None
+        self._shadow = ExitStack()
 
     def drop(self, optimizer: Optimizer, buffers: SavedBuffers | None) -> None:
         """Make the coming step change nothing, and undo what its batches did to the buffers."""
@@ -28,15 +28,13 @@ class UpdateDropper:
         if scaler is not None and internals.unscales_in_step(optimizer):
             scaler.unscale_(optimizer)  # so that the scaler still learns of an overflow
         if buffers is not None:
-            buffers.load()
-        attributes = vars(self._trainer.lightning_module)
-        self._shadowed = {name: attributes[name] for name in attributes.keys() & {_LAST_HOOK}}
-        attributes[_LAST_HOOK] = lambda *args, **kwargs: optimizer.zero_grad(set_to_none=True)
+            load(buffers.changed())
+
+        def clear(*args: Any, **kwargs: Any) -> None:
+            optimizer.zero_grad(set_to_none=True)
+
+        self._shadow.enter_context(shadowed(self._trainer.lightning_module, "configure_gradient_clipping", clear))
 
     def detach(self) -> None:
         """Remove the stand-in from the module."""
-        if self._shadowed is not None:
-            attributes = vars(self._trainer.lightning_module)
-            del attributes[_LAST_HOOK]
-            attributes.update(self._shadowed)
-            self._shadowed = None
+        self._shadow.close()

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from lightning_vp.callbacks.base import Diagnostic
@@ -10,6 +11,7 @@ from lightning_vp.callbacks.inputs import Sample, note_if_unsplit
 from lightning_vp.callbacks.meter import FORWARD, Meter
 from lightning_vp.callbacks.moment import Moment
 from lightning_vp.core.decomposition import decompose
+from lightning_vp.probing.pieces import Piece
 
 if TYPE_CHECKING:
     from lightning_vp.callbacks.trajectory import Trajectory
@@ -47,30 +49,41 @@ class _DecompositionMeter(Meter):
         space = self._trajectory.space
         return space.dot(a, b) / (space.norm(a) * space.norm(b))
 
+    def _gradient(self, moment: Moment, pieces: list[Piece]) -> Tensor:
+        """Return the gradient of the loss that is logged, which with padding is not the mean of the batches' losses."""
+        scores, passes = moment.scores(self._probe, pieces, by_sample=False), moment.passes(self._probe)
+        if scores.samples is None or self._probe.recipe.method == "given":
+            return passes.gradient(scores.pieces)
+        return passes.weighted_gradient(scores, torch.full_like(scores.samples, 1 / len(scores.samples)))
+
     def measure(self, moment: Moment) -> None:
         note_if_unsplit(self._trajectory, self._callback)
         heldout, norm, figures = self._heldout.pieces, self._trajectory.space.norm, moment.figures
         if not heldout or self._probe.recipe.method is None or (rate := moment.rate(self._probe, heldout)) is None:
             return
-        passes = moment.passes(self._probe)
-        expected = passes.gradient(heldout)
+        sets = {"batch": moment.update.batches if moment.update else [], "dataset": self._train.pieces}
+        scores = moment.scores(self._probe, heldout)
+        expected = self._gradient(moment, heldout)
         figures["vp_decomposition/heldout/norm"] = expected_norm = norm(expected)
         terms = []
-        for role, pieces in {
-            "batch": moment.update.batches if moment.update else [],
-            "dataset": self._train.pieces,
-        }.items():
-            if not pieces:
+        for role, pieces in sets.items():
+            if not (pieces and moment.scores(self._probe, pieces, by_sample=False).pieces):
                 continue
-            tag, gradient = f"vp_decomposition/{role}", passes.gradient(pieces)
+            tag, gradient = f"vp_decomposition/{role}", self._gradient(moment, pieces)
             figures[f"{tag}/distance_to_heldout"] = norm(gradient - expected)
             figures[f"{tag}/cosine_to_heldout"] = self._cosine(gradient, expected)
             loss = moment.scores(self._probe, pieces, by_sample=False).mean
-            split = decompose(rate, loss, gradient, expected, partial(passes.weighted_gradient, heldout))
+            split = decompose(
+                rate, loss, gradient, expected, partial(moment.passes(self._probe).weighted_gradient, scores)
+            )
+            figures |= dict.fromkeys(
+                f"{tag}/{name}" for name in ("norm/inverse_rate", "norm/abnormality", "inverse_rate_share")
+            )
             terms.append(vars(split) if split else {"loss": gradient})
             figures |= {f"{tag}/norm/{name}": norm(term) for name, term in terms[-1].items()}
             if split:
                 figures[f"{tag}/inverse_rate_share"] = norm(split.inverse_rate) / expected_norm
         if len(terms) == 2:
+            figures |= dict.fromkeys(f"vp_decomposition/cosine/{name}" for name in ("inverse_rate", "abnormality"))
             for name in sorted(terms[0].keys() & terms[1].keys()):  # every rank must reduce in the same order
                 figures[f"vp_decomposition/cosine/{name}"] = self._cosine(terms[0][name], terms[1][name])

@@ -1,12 +1,12 @@
 """The callback that measures the gradient's deviation, fluctuation and sensitivity."""
 
-import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from operator import add
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from lightning_vp.callbacks.base import Diagnostic
@@ -18,13 +18,19 @@ from lightning_vp.callbacks.refusals import class_names
 from lightning_vp.core import checks
 from lightning_vp.core.estimate import Estimate
 from lightning_vp.core.geometry import Form, Forms, Geometry
-from lightning_vp.core.gradient_estimators import Half, HeldOutGradient, NoiseScale, Proxy, fluctuation
+from lightning_vp.core.gradient_estimators import Half, HeldOutGradient, Proxy, fluctuation
 from lightning_vp.core.layers import layers_of
+from lightning_vp.core.noise_scale import FEWEST_GROUPS, GROUPS, noise_scale
 from lightning_vp.core.randomness import seed_for
-from lightning_vp.probing.batches import Piece, count_of, partition
+from lightning_vp.probing import internals
+from lightning_vp.probing.pieces import Piece, count_of, partition
+from lightning_vp.probing.withheld import Withheld
+from lightning_vp.reporting.reading import NOISE_SCALE, band_tags
 
 if TYPE_CHECKING:
     from lightning_vp.callbacks.trajectory import Trajectory
+
+T = TypeVar("T")
 
 
 class GradientProxies(Diagnostic):
@@ -32,7 +38,7 @@ class GradientProxies(Diagnostic):
 
     With ḡ the held-out gradient and ‖x‖² = xᵀΣ_t⁻¹x, it logs the deviation ‖G − ḡ‖² [221], the fluctuation between
     sub-batches [225] and the sensitivity E‖ḡ(W+ζ) − ḡ(W)‖² [227], with the gradient noise scale and the information.
-    A measurement makes 1 + 2·(1 + draws·schedules) gradient passes by default, and holds five parameter-sized vectors,
+    A measurement makes 5 + 2·(1 + draws·schedules) gradient passes by default, and holds five parameter-sized vectors,
     or six with gradient accumulation.
 
     Args:
@@ -83,38 +89,58 @@ def _mean(draws: Sequence[Forms]) -> Forms:
 
 
 class _GradientMeter(Meter):
+    """Attributes:
+    edited: whether another callback was seen to change the gradient before the library read it.
+    """
+
     at_rest = False
 
     def __init__(self, callback: GradientProxies, trajectory: "Trajectory") -> None:
-        self._callback, self._trajectory = callback, trajectory
+        self._callback, self._trajectory, data = callback, trajectory, trajectory.data
         self._probe = trajectory.probe(callback)
-        if self._probe.recipe.loss_fn is not None and trajectory.first_update is not None:
-            self._check_supplied_loss(trajectory.first_update)
-        self._heldout = Sample(callback, trajectory, "heldout", trajectory.data.gradient_samples, parts=2)
+        self._matches, self.edited = True, False
+        if trajectory.first_update is not None and not (self._probe.refusal or self._probe.doubt):
+            self._check_gradient(trajectory.first_update)
+        self._heldout = Sample(callback, trajectory, "heldout", data.gradient_samples, parts=2)
+        self._train = Sample(callback, trajectory, "train", max(2 * data.gradient_samples, 2 * GROUPS))
         self._layers = layers_of(trajectory.space.names) if callback.by_layer else {}
-        self._noise_scale = NoiseScale()
         modules = trajectory.trainer.lightning_module.modules()
         self._least = 2 if any("BatchNorm" in name for module in modules for name in class_names(module)) else 1
+        self._cuts = "freely"
         perturbed = callback.draws * trajectory.geometry_count
-        self.cost = GRADIENT * (1 + self._heldout.steps * (1 + perturbed)) + perturbed * trajectory.data.draw_cost
+        passes = 1 + self._train.steps + self._heldout.steps * (1 + perturbed)
+        self.cost = GRADIENT * passes + perturbed * data.draw_cost
 
-    def _check_supplied_loss(self, update: PendingUpdate) -> None:
-        if names := self._probe.unreached(update.batches[0], update.present):
+    @property
+    def comparable(self) -> bool:
+        """Whether G can be set against a held-out gradient, as the sums need."""
+        return self._matches and not (self._probe.refusal or self._probe.doubt) and self._heldout.possible
+
+    def _check_gradient(self, update: PendingUpdate) -> None:
+        """Compare a probe's gradient with G, where a supplied loss or another callback could make them differ."""
+        trajectory, space, trainer = self._trajectory, self._trajectory.space, self._trajectory.trainer
+        supplied = self._probe.subject.loss_fn is not None
+        if supplied and (names := self._probe.unreached(update.batches[0], update.present)):
             raise SetupError(
                 f"Training gives {names[0]!r} a gradient and the supplied per-sample loss does not reach it, so the "
                 "two gradients cannot be compared. Make `loss_fn` the whole training loss, or give one per optimizer."
             )
-        trajectory, space = self._trajectory, self._trajectory.space
-        if not (trajectory.trainer.lightning_module.automatic_optimization and any(update.present)):
+        others = trainer.callbacks  # type: ignore[attr-defined]
+        hooked = any(internals.overrides(other, "on_after_backward", "on_before_optimizer_step") for other in others)
+        if not ((supplied or hooked) and trainer.lightning_module.automatic_optimization and any(update.present)):
             return
-        ours, again = (self._probe.gradient(seed, update.batches) for seed in (0, 1))
+        scale = len(update.batches) / trainer.accumulate_grad_batches
+        scale *= self._probe.recipe.batch_size if self._probe.recipe.summed else 1
+        ours, again = (self._probe.gradient(seed, update.batches).mul_(scale) for seed in (0, 1))
         randomness, size = space.norm(again.sub_(ours)), space.norm(ours)
         # The share allows for half precision, and two seeds show what dropout alone can account for.
-        if space.norm(ours.sub_(update.gradient())) > 0.25 * size + 5 * randomness:
+        differs = bool(space.norm(ours.sub_(update.gradient())) > 0.25 * size + 5 * randomness)
+        self._matches, self.edited = not (differs and supplied), differs and hooked
+        if not self._matches:
             trajectory.card.omit(
                 f"The supplied per-sample loss does not give training's gradient: on the first batch their norms are "
-                f"{size:.3g} and {update.norm():.3g}. The deviation and the sums include that difference. Make the "
-                "mean of `loss_fn` the loss that `training_step` returns."
+                f"{size:.3g} and {update.norm():.3g}. The deviation, the sensitivity and the sums are left out. To get "
+                "them, make the mean of `loss_fn` the loss that `training_step` returns."
             )
 
     def _gradient(
@@ -127,38 +153,78 @@ class _GradientMeter(Meter):
     def measure(self, moment: Moment) -> None:
         assert moment.update is not None
         moment.figures["vp_gradient/norm"] = moment.update.norm()
-        self._fluctuation(moment, moment.update)
         if self._layers:
             for geometry in moment.geometries:
                 shares = geometry.scale**2 * self._trajectory.space.sums(geometry.accumulated.diagonal())
                 moment.figures |= by_layer(f"vp_layer_trace/{geometry.name}", shares, self._layers)
-        if self._heldout.parts and moment.geometries:
-            self._against_heldout(moment, moment.update)
+        halves, sample = self._heldout.parts, self._train.pieces
+        self._fluctuation(moment, moment.update)
+        self._noise_scale(moment, sample)
+        if halves and moment.geometries and self._matches:
+            self._against_heldout(moment, moment.update, halves)
+
+    def _on_groups(
+        self, moment: Moment, pieces: list[Piece], parts: int, work: Callable[[Iterator[tuple[int, Tensor]]], T]
+    ) -> T | None:
+        """Give `work` the size and the gradient of each of `parts` disjoint groups of samples, if they can be formed.
+
+        Batches are cut if the step takes any size. If not, they are cut and filled up again, or else kept whole.
+        """
+        recipe, ranks = self._probe.recipe, self._trajectory.ranks
+        if self._cuts == "freely" and not recipe.sliceable:
+            self._cuts = "filled"
+        if self._cuts == "filled" and not str(recipe.method).endswith("major"):
+            self._cuts = "whole"
+        smallest = min(map(sum, zip(*(piece.sizes for piece in pieces), strict=True)), default=0)
+        if self._cuts == "whole" or smallest < parts * self._least:
+            groups = [pieces[part::parts] for part in range(parts)]
+        else:
+            groups = partition(pieces, parts, ranks, filled=self._cuts == "filled")
+        if not all(groups):
+            return None
+        try:
+            with ranks.together():
+                return work((count_of(group), self._gradient(moment, group)) for group in groups)
+        except Exception as error:
+            if self._cuts == "whole" or any(ranks.gather(isinstance(error, Withheld | torch.OutOfMemoryError))):
+                raise
+            self._cuts = "filled" if self._cuts == "freely" else "whole"
+            return self._on_groups(moment, pieces, parts, work)
 
     def _fluctuation(self, moment: Moment, update: PendingUpdate) -> None:
         trajectory, parts = self._trajectory, self._callback.subbatches
-        smallest = min(map(sum, zip(*(piece.sizes for piece in update.batches), strict=True)))
-        if not self._probe.recipe.sliceable or smallest < parts * self._least:
-            if not self._probe.recipe.sliceable or count_of(update.batches) >= trajectory.data.update_size:
-                trajectory.card.omit(
-                    f"The fluctuation and the noise scale are left out: a batch cannot be cut into {parts} sub-batches "
-                    "that the step accepts. Use larger batches, or fewer `subbatches`."
-                )
-            return
-        subbatches = partition(update.batches, parts, trajectory.ranks)
-        gradients = ((count_of(pieces), self._gradient(moment, pieces)) for pieces in subbatches)
-        result = fluctuation(trajectory.space, gradients, moment.geometries)
-        for geometry, (own, reference) in zip(moment.geometries, result.forms, strict=True):
+        moment.passes(self._probe, train=True)
+        forms = self._on_groups(moment, update.batches, parts, partial(fluctuation, geometries=moment.geometries))
+        if forms is None and count_of(update.batches) >= trajectory.data.update_size:
+            trajectory.note_limit(
+                self._probe,
+                f"The fluctuation is left out: a batch cannot be cut into {parts} sub-batches that the step accepts. "
+                f"With `accumulate_grad_batches={parts}` the micro-batches would serve instead.",
+            )
+        for geometry, (own, reference) in zip(moment.geometries, forms or (), strict=False):
             moment.figures[f"vp_fluctuation/{geometry.name}"] = own
             moment.figures[f"vp_fluctuation/{geometry.name}/ref"] = reference
-        note_if_unsplit(trajectory, self._callback)
-        variance, signal = result.variance.item(), result.signal.item()
-        if self._probe.recipe.method and math.isfinite(variance + signal):
-            scale = self._noise_scale.update(moment.step, variance, signal)
-            moment.figures["vp_gradient/noise_scale"] = math.nan if scale is None else scale
 
-    def _against_heldout(self, moment: Moment, update: PendingUpdate) -> None:
-        halves = [Half(count_of(pieces), partial(self._gradient, moment, pieces)) for pieces in self._heldout.parts]
+    def _noise_scale(self, moment: Moment, sample: list[Piece]) -> None:
+        trajectory = self._trajectory
+        note_if_unsplit(trajectory, self._callback)
+        if self._probe.recipe.method is None:
+            return
+        seed = seed_for(self._callback.seed, moment.step, "noise scale")
+        work = partial(
+            noise_scale, trajectory.space, population=self._train.population, seed=seed, ranks=trajectory.ranks
+        )
+        parts = GROUPS if self._cuts != "whole" else min(GROUPS, max(len(sample), FEWEST_GROUPS))
+        result = self._on_groups(moment, sample, parts, work)
+        moment.figures |= dict.fromkeys((NOISE_SCALE, f"{NOISE_SCALE}/at_least"), None)
+        if result is not None and result.value is not None and result.upper is not None:
+            edges = dict(zip(band_tags(NOISE_SCALE) or (), (result.lower, result.upper), strict=True))
+            moment.figures |= {NOISE_SCALE: result.value, **edges}
+        elif result is not None:
+            moment.figures[f"{NOISE_SCALE}/at_least"] = result.lower
+
+    def _against_heldout(self, moment: Moment, update: PendingUpdate, parts: list[list[Piece]]) -> None:
+        halves = [Half(count_of(pieces), partial(self._gradient, moment, pieces)) for pieces in parts]
         heldout = HeldOutGradient(self._trajectory.space, halves)
         deviations = heldout.deviation(update.gradient if any(update.present) else self._absent, moment.geometries)
         seeds = [
@@ -189,9 +255,3 @@ class _GradientMeter(Meter):
             if not suffix:
                 figures |= by_layer(f"vp_layer_deviation/{name}", form.shares, self._layers)
                 figures |= by_layer(f"vp_layer_sensitivity/{name}", sensitivity, self._layers)
-
-    def state_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self._noise_scale)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._noise_scale = NoiseScale(**state)

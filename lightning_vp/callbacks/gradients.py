@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from lightning_vp.callbacks.capture import Capture
-from lightning_vp.callbacks.data import FitData
-from lightning_vp.callbacks.meter import SetupError
 from lightning_vp.callbacks.moment import PendingUpdate
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.core.space import ParameterSpace
-from lightning_vp.probing import batches, internals
+from lightning_vp.probing import internals
+from lightning_vp.probing.pieces import lined_up
 
 
 def trains_others(optimizer: Optimizer, known: Collection[int]) -> bool:
@@ -37,24 +36,32 @@ def may_recover(trainer: Trainer, optimizer: Optimizer) -> bool:
     )
 
 
+def _named(trainer: Trainer, optimizer: Optimizer) -> dict[str, Tensor]:
+    held = [p for group in optimizer.param_groups for p in group["params"]]
+    named: dict[str, Tensor] = dict(trainer.lightning_module.named_parameters())
+    inside = set(map(id, named.values()))
+    return named | {f"optimizer.{n}": p for n, p in enumerate(held) if id(p) not in inside}
+
+
+def has_parameters(trainer: Trainer, optimizer: Optimizer, names: Sequence[str], dimension: int | None) -> bool:
+    """Say whether the module still has parameters of these names, with so many coordinates if that is given."""
+    named = _named(trainer, optimizer)
+    if not named.keys() >= set(names):
+        return False
+    return dimension in (None, sum(named[name].numel() * (1 + named[name].is_complex()) for name in names))
+
+
 def space_of(trainer: Trainer, optimizer: Optimizer, ranks: Ranks, known: Sequence[str]) -> ParameterSpace:
     """Return the space of the `known` parameters, frozen since or not, followed by any others that are trained."""
     held = {id(p): (p, index) for index, group in enumerate(optimizer.param_groups) for p in group["params"]}
-    named = dict(trainer.lightning_module.named_parameters())
-    outside = held.keys() - set(map(id, named.values()))
-    named |= {f"optimizer.{n}": p for n, (p, _) in enumerate(held.values()) if id(p) in outside}
-    if missing := [name for name in known if name not in named]:
-        raise SetupError(
-            f"The checkpoint's noise covers the parameter {missing[0]!r}, which the module lacks. "
-            "Resume with the module as it was saved, or load the weights alone."
-        )
+    named = _named(trainer, optimizer)
     trained = [name for name, p in named.items() if id(p) in held and p.requires_grad and p.numel()]
     parameters = {name: named[name] for name in (*known, *trained)}
     return ParameterSpace(parameters, [held.get(id(p), (p, 0))[1] for p in parameters.values()], ranks)
 
 
 def pending_update(
-    trainer: Trainer, optimizer: Optimizer, space: ParameterSpace, capture: Capture, data: FitData, ranks: Ranks
+    trainer: Trainer, optimizer: Optimizer, space: ParameterSpace, capture: Capture, ranks: Ranks
 ) -> PendingUpdate:
     """Describe the update that is about to be made: accumulated, averaged over ranks, unscaled and not yet clipped."""
     gradients = [p.grad for p in space.parameters]
@@ -78,8 +85,7 @@ def pending_update(
         total = sum(ranks.gather(sum(map(float, losses)))) / ranks.size
         return total if scaler is None else total / scaler.get_scale()
 
-    local = [(batch, data.count(batch)) for batch in capture.batches]
-    pieces = batches.deal(local, local[0], ranks, ("batch",), placed=True) if local else []
+    pieces = lined_up(capture.batches, ranks, "batch") if capture.batches else []
     rates = learning_rates(optimizer)
     return PendingUpdate(norm, gradient, [g is not None for g in gradients], rates, pieces, capture.origins, loss)
 

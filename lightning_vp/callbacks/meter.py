@@ -7,6 +7,8 @@ from lightning_vp.callbacks.moment import Moment
 
 #: The cost of a probe's passes over one training batch, in training steps. A step also loads, logs and updates.
 FORWARD, GRADIENT = 0.27, 0.9
+#: The cost of replaying an update, with the check for carried state.
+REPLAY = 1.0
 #: The cost of a Hessian product, its share of the graph included.
 HESSIAN_PRODUCT = 2.0
 

@@ -1,6 +1,6 @@
 """One point on a trajectory, with the passes that the callbacks share there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from lightning_vp.core.geometry import Forms, Geometry
 from lightning_vp.core.rate_function import RateFunction
-from lightning_vp.probing.batches import Piece
-from lightning_vp.probing.buffers import SavedBuffers
 from lightning_vp.probing.passes import Passes, Scores
+from lightning_vp.probing.pieces import Piece
 from lightning_vp.probing.probe import Probe
+from lightning_vp.probing.sandbox import Earlier
+from lightning_vp.probing.snapshot import SavedBuffers
 from lightning_vp.reporting.writer import Figure
 
 
@@ -27,7 +28,7 @@ class PendingUpdate:
         gradient: returns a fresh copy of G.
         present: for each parameter, whether training gave it a gradient.
         batches: the micro-batches, if this step keeps them.
-        origins: for each micro-batch, its index in the epoch and its samples' indices in the data set, if known.
+        origins: by a micro-batch's index in the epoch, its samples' indices in the data set, if known.
         loss: returns the loss that training computed, on the host.
     """
 
@@ -36,7 +37,7 @@ class PendingUpdate:
     present: Sequence[bool]
     rates: Sequence[float | Tensor]
     batches: list[Piece]
-    origins: Sequence[tuple[int, Sequence[int] | None]]
+    origins: Mapping[int | None, Sequence[int] | None]
     loss: Callable[[], float]
 
 
@@ -54,6 +55,7 @@ class Moment:
 
     Attributes:
         buffers: the buffers as they were before this update's batches, which loss probes use.
+        earlier: for a probe that needs more than that to give training's loss, all state from before them.
         heldout_rate: gives the rate function of the samples behind `penalties`.
     """
 
@@ -63,6 +65,7 @@ class Moment:
     update: PendingUpdate | None
     buffers: SavedBuffers | None
     skipped: bool = False
+    earlier: dict[Probe, Earlier] = field(default_factory=dict)
     geometries: list[Geometry] = field(default_factory=list)
     figures: dict[str, Figure] = field(default_factory=dict)
     histograms: dict[str, Tensor | None] = field(default_factory=dict)
@@ -85,7 +88,7 @@ class Moment:
         if self._open is None or self._open[0] != (probe, train, dtype):
             self.close()
             self._stack = ExitStack()
-            opened = probe.open(self.step, train=train, buffers=self.buffers, dtype=dtype)
+            opened = probe.open(self.step, train=train, earlier=self.earlier.get(probe, self.buffers), dtype=dtype)
             self._open = (probe, train, dtype), self._stack.enter_context(opened)
         return self._open[1]
 
@@ -111,6 +114,7 @@ class Moment:
         """Return the rate function of the losses of `pieces`, if they are known by sample and finite."""
         key = "rate", probe, id(pieces)
         if key not in self._cache:
-            samples = self.scores(probe, pieces).samples
-            self._cache[key] = RateFunction(samples) if samples is not None and samples.isfinite().all() else None
+            samples = self.scores(probe, pieces).samples if pieces else None
+            usable = samples is not None and len(samples) > 1 and samples.isfinite().all()
+            self._cache[key] = RateFunction(samples) if usable else None
         return self._cache[key]

@@ -1,6 +1,8 @@
 """All the named schedules of one trajectory."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -12,6 +14,7 @@ from lightning_vp.core.schedules.admissible import Ghost
 from lightning_vp.core.schedules.base import Schedule, Setting, Update
 from lightning_vp.core.virtual_noise import VirtualNoise, observes_prefix, reference_of
 from lightning_vp.probing.ghost import GhostTrajectory
+from lightning_vp.probing.sandbox import Subject
 
 if TYPE_CHECKING:
     from lightning_vp.callbacks.predictable_covariance import PredictableCovariance
@@ -64,10 +67,10 @@ class Noises:
             return None
         trajectory = self._trajectory
         refusals.check_ghost(trajectory, name, reference)
-        loss_fn = trajectory.loss_fn(callback)
-        return GhostTrajectory(
-            trajectory.trainer, trajectory.optimizer, trajectory.space, reference.data, loss_fn, callback.seed
+        subject = Subject(
+            trajectory.fit.stage, trajectory.trainer.lightning_module, trajectory.space, trajectory.loss_fn(callback)
         )
+        return GhostTrajectory(subject, trajectory.optimizer, reference.data, callback.seed)
 
     def _resume(self, key: str, saved: dict[str, Any] | None) -> bool:
         """Continue a noise from the checkpoint. Say whether its Σ_{1:t} covers the whole run."""
@@ -83,6 +86,13 @@ class Noises:
                 noise.load_state_dict(entry["state"], saved["dimension"])
             except ValueError as error:
                 raise SetupError(f"The schedule {key!r} cannot continue. {error}") from error
+            if entry["marks"] and saved["dimension"] == self._trajectory.space.dimension:
+                at, marks = entry["marks"]
+                if not all(map(partial(math.isclose, rel_tol=1e-4), marks, noise.marks(at))):
+                    raise SetupError(
+                        f"The schedule {key!r} or its reference gives another covariance than when it was saved, "
+                        "so its Σ_{1:t} cannot continue. Resume with the saved settings, or use a new name."
+                    )
             whole = entry["unbroken"]
         else:
             whole = step == 0 or noise.constant
@@ -127,8 +137,16 @@ class Noises:
 
     def state_dict(self) -> dict[str, Any]:
         """Return every schedule's state."""
-        entries = {
-            key: {"signature": self._signatures[key], "unbroken": key in self.unbroken, "state": noise.state_dict()}
-            for key, noise in self._noises.items()
-        }
+        step, entries = self._trajectory.fit.step, {}
+
+        def save(key: str, noise: VirtualNoise) -> None:
+            marks = noise.marks(step)
+            entries[key] = {
+                "signature": self._signatures[key],
+                "marks": (step, marks) if all(map(math.isfinite, marks)) else None,
+                "unbroken": key in self.unbroken,
+                "state": noise.state_dict(),
+            }
+
+        self._each(lambda noise: save(next(key for key, x in self._noises.items() if x is noise), noise))
         return {"dimension": self._trajectory.space.dimension, "noises": entries}

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from lightning_vp.callbacks.base import Diagnostic
@@ -17,8 +16,9 @@ from lightning_vp.core.eigenvalue import largest_eigenvalue
 from lightning_vp.core.layers import layers_of
 from lightning_vp.core.noise_average import DEFAULT_GROUPS, Integrand, average_over_noise, rounds
 from lightning_vp.core.randomness import seed_for
-from lightning_vp.probing.batches import Piece, count_of
-from lightning_vp.probing.hessian import hessian_product
+from lightning_vp.probing.hessian import hessian_product, mean_product
+from lightning_vp.probing.passes import Scores
+from lightning_vp.probing.pieces import Piece
 
 if TYPE_CHECKING:
     from lightning_vp.callbacks.trajectory import Trajectory
@@ -63,14 +63,14 @@ class _OutputMeter(Meter):
         if callback.curvature:
             self._eigenvalue_sample = Sample(callback, trajectory, "train", data.gradient_samples)
         samples = {role: Sample(callback, trajectory, role, data.loss_samples) for role in ("heldout", "train")}
-        self._samples = {role: sample for role, sample in samples.items() if sample.parts}
+        self._samples = {role: sample for role, sample in samples.items() if sample.possible}
         wants_layers = any(getattr(other, "by_layer", False) for other in trajectory.callbacks)
         self._layers = layers_of(self._space.names) if wants_layers else {}
         if not self._samples:
             return
         longest = max(self._samples.values(), key=lambda sample: sample.steps)
-        visits = rounds(callback.draws, len(longest.pieces)) * trajectory.geometry_count
-        self.cost = visits * (2 * FORWARD * longest.steps * len(self._samples) + len(longest.pieces) * data.draw_cost)
+        visits = rounds(callback.draws, longest.batches) * trajectory.geometry_count
+        self.cost = visits * (2 * FORWARD * longest.steps * len(self._samples) + longest.batches * data.draw_cost)
         if not any(other.kind == "BatchAbnormality" for other in trajectory.callbacks):
             self.cost += FORWARD * sum(sample.steps for sample in self._samples.values())
         if callback.curvature:
@@ -78,32 +78,43 @@ class _OutputMeter(Meter):
                 visits * longest.steps * len(self._samples) + _TYPICAL_LANCZOS_STEPS * self._eigenvalue_sample.steps
             )
             self.cost += HESSIAN_PRODUCT * products
-            self._method = self._probe.hessian_method(longest.pieces[0])
+            assert trajectory.first_update is not None
+            self._method = self._probe.hessian_method(trajectory.first_update.batches[0])
             trajectory.card.facts["Hessian products"] = self._method.name
 
     def _average(
-        self, moment: Moment, on_piece: Callable[[list[Piece], int], Any], geometries: Any, purpose: str
+        self,
+        moment: Moment,
+        sets: dict[str, Scores],
+        on_piece: Callable[[Scores, int], Any],
+        geometries: Any,
+        purpose: str,
     ) -> dict[str, dict[str, Any]]:
         """Return, by geometry and data set, the mean over ζ of what `on_piece` makes of a mini-batch."""
-        sets = [sample.pieces for sample in self._samples.values()]
-        integrands = [Integrand([piece.total for piece in pieces], partial(on_piece, pieces)) for pieces in sets]
+        integrands = [Integrand([piece.total for piece in x.pieces], partial(on_piece, x)) for x in sets.values()]
         noise, signs = (self._space.signs, [1.0]) if purpose == "curvature" else (self._space.normal, [1.0, -1.0])
 
         def white(visit: int, slot: int) -> Tensor:
             return noise(seed_for(self._callback.seed, moment.step, purpose, visit, slot))
 
         averages = average_over_noise(integrands, geometries, self._callback.draws, white, signs)
-        return {name: dict(zip(self._samples, estimates, strict=True)) for name, estimates in averages.items()}
+        return {name: dict(zip(sets, estimates, strict=True)) for name, estimates in averages.items()}
 
     def measure(self, moment: Moment) -> None:
-        if not (self._samples and moment.geometries):
+        if not moment.geometries:
+            return
+        subsets = {role: pieces for role, sample in self._samples.items() if (pieces := sample.pieces)}
+        if moment.update and "train" in self._samples:  # before the first update, its own batches stand in
+            subsets.setdefault("train", moment.update.batches)
+        scored = {role: moment.scores(self._probe, pieces, by_sample=False) for role, pieces in subsets.items()}
+        if not (sets := {role: scores for role, scores in scored.items() if scores.pieces}):
             return
 
-        def change(pieces: list[Piece], index: int) -> Callable[[Tensor, float], Tensor]:
-            loss = moment.scores(self._probe, pieces, by_sample=False).means[index]
-            return lambda zeta, sign: loss - moment.passes(self._probe).mean_loss(pieces[index], zeta, sign)
+        def change(scores: Scores, index: int) -> Callable[[Tensor, float], Tensor]:
+            loss, piece = scores.means[index], scores.pieces[index]
+            return lambda zeta, sign: loss - moment.passes(self._probe).mean_loss(piece, zeta, sign)
 
-        changes = self._average(moment, change, moment.geometries, "output")
+        changes = self._average(moment, sets, change, moment.geometries, "output")
         for geometry in moment.geometries:
             name, figures, delta = geometry.name, moment.figures, changes[geometry.name]
             trace = geometry.accumulated_trace()
@@ -116,20 +127,20 @@ class _OutputMeter(Meter):
                 signed = delta["heldout"] - delta["train"]
                 figures |= {f"vp_penalty/{name}": abs(signed), f"vp_penalty/{name}/signed": signed}
                 moment.penalties[name] = signed.value.abs()
-                moment.heldout_rate = partial(moment.rate, self._probe, self._samples["heldout"].pieces)
+                moment.heldout_rate = partial(moment.rate, self._probe, subsets["heldout"])
         if self._callback.curvature:
-            self._curvature(moment)
+            self._curvature(moment, sets, self._eigenvalue_sample.pieces)
 
-    def _curvature(self, moment: Moment) -> None:
+    def _curvature(self, moment: Moment, sets: dict[str, Scores], few: list[Piece]) -> None:
         passes = moment.passes(self._probe, dtype=self._method.dtype)
 
-        def quadratic(pieces: list[Piece], index: int) -> Callable[[Tensor, float], Tensor]:
-            product = hessian_product(passes, pieces[index], self._method)
+        def quadratic(scores: Scores, index: int) -> Callable[[Tensor, float], Tensor]:
+            product = hessian_product(passes, scores.pieces[index], self._method)
             return lambda zeta, sign: self._space.dots(product(zeta), zeta)
 
         # Tr(HΣ) is linear in Σ, so the scales of one schedule share its products.
         bases = {id(geometry.accumulated): geometry for geometry in reversed(moment.geometries)}
-        traces = self._average(moment, quadratic, list(bases.values()), "curvature")
+        traces = self._average(moment, sets, quadratic, list(bases.values()), "curvature")
         for geometry in moment.geometries:
             base, name = bases[id(geometry.accumulated)], geometry.name
             shares = {role: trace * (geometry.scale / base.scale) ** 2 for role, trace in traces[base.name].items()}
@@ -138,12 +149,8 @@ class _OutputMeter(Meter):
             moment.figures |= {f"vp_curvature/{name}/{role}": trace.total() for role, trace in shares.items()}
             if "train" in shares:
                 moment.figures |= by_layer(f"vp_layer_curvature/{name}", shares["train"], self._layers)
-        if pieces := self._eigenvalue_sample.pieces:
-
-            def product(vector: Tensor) -> Tensor:
-                terms = (hessian_product(passes, piece, self._method)(vector) * piece.total for piece in pieces)
-                return sum(terms, torch.zeros_like(vector)) / count_of(pieces)
-
+        if few:
+            product = partial(mean_product, passes, few, self._method)
             top = largest_eigenvalue(self._space, product, seed_for(self._callback.seed, moment.step, "eigenvalue"))
             moment.figures["vp_hessian/top_eigenvalue"] = top
             for geometry in moment.geometries:

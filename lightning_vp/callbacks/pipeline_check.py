@@ -10,8 +10,9 @@ from lightning_vp.callbacks.inputs import Sample
 from lightning_vp.callbacks.moment import Moment
 from lightning_vp.callbacks.plan import planned_steps
 from lightning_vp.core.pipelines import consistently_differ, mean_rank, scores_higher
-from lightning_vp.probing.buffers import SavedBuffers
+from lightning_vp.probing.passes import Scores
 from lightning_vp.probing.probe import Probe
+from lightning_vp.probing.snapshot import SavedBuffers
 
 if TYPE_CHECKING:
     from lightning_vp.callbacks.trajectory import Trajectory
@@ -27,7 +28,8 @@ DIFFERENT = (
 class _Window:
     weights: Tensor
     buffers: SavedBuffers | None
-    heldout: Tensor
+    heldout: Scores
+    ordered: Tensor
     ranks: list[float] = field(default_factory=list)
 
 
@@ -52,7 +54,9 @@ class PipelineCheck:
         last = horizon - self._length
         doubling = [0, *(self._length << k for k in range(10))] if early or math.isinf(epoch) else []
         starts = [*(start for start in doubling if start + self._length <= last), last]
-        possible = self._length >= 3 and heldout.parts and trajectory.trainer.current_epoch == 0
+        possible = (
+            self._length >= 3 and heldout.possible and not probe.refusal and trajectory.trainer.current_epoch == 0
+        )
         self._starts = [start for start in starts if start >= trajectory.step] if possible else []
 
     @property
@@ -69,25 +73,34 @@ class PipelineCheck:
         """Score this update's batches, and give the verdict at the end of a window."""
         if moment.step < self.observes_from or moment.update is None:
             return
-        if moment.epoch > 0 or (rate := self._window or moment.rate(self._probe, self._heldout.pieces)) is None:
+        probe, space = self._probe, self._trajectory.space
+        if (
+            window := None if moment.epoch > 0 or probe.doubt or probe.refusal else self._window or self._begin(moment)
+        ) is None:
             self._starts, self._window = [] if moment.epoch > 0 else self._starts[1:], None
             return
         moment.close()
-        space = self._trajectory.space
-        window = (
-            rate if isinstance(rate, _Window) else _Window(space.weights(), moment.buffers, rate.losses.sort().values)
-        )
         self._window, offset = window, window.weights - space.weights()
-        with self._probe.open(moment.step, train=False, buffers=window.buffers) as passes:
-            losses = self._probe.scores(passes, moment.update.batches, True, offset).samples
-        window.ranks.append(0.5 if losses is None or losses.isnan().any() else mean_rank(losses, window.heldout))
+        with probe.open(moment.step, train=False, earlier=window.buffers) as passes:
+            losses = probe.scores(passes, moment.update.batches, True, offset).beside(window.heldout)
+        window.ranks.append(0.5 if losses is None or losses.isnan().any() else mean_rank(losses, window.ordered))
         if len(window.ranks) == self._length:
-            self.differ = consistently_differ(window.ranks, self._trajectory.data.update_size, len(window.heldout))
+            self.differ = consistently_differ(window.ranks, self._trajectory.data.update_size, len(window.ordered))
             self._starts, self._window = [] if self.differ else self._starts[1:], None
 
-    def compare(self, train: Tensor, heldout: Tensor) -> None:
+    def _begin(self, moment: Moment) -> _Window | None:
+        if (rate := moment.rate(self._probe, pieces := self._heldout.pieces)) is None:
+            return None
+        scores = moment.scores(self._probe, pieces)
+        moment.close()
+        return _Window(self._trajectory.space.weights(), moment.buffers, scores, rate.losses.sort().values)
+
+    def compare(self, train: Scores, heldout: Scores) -> None:
         """Look at the training set at any step. Augmentation may start to matter only once the model has learnt."""
-        if not self.differ and train.isfinite().all() and scores_higher(train, heldout):
+        losses = train.beside(heldout)
+        if self.differ or losses is None or heldout.samples is None or not losses.isfinite().all():
+            return
+        if scores_higher(losses.split([piece.total for piece in train.pieces]), heldout.samples):
             self.differ, self._starts, self._window = True, [], None
 
     def resume(self, differ: bool) -> None:

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from lightning_vp.callbacks.meter import SetupError
 from lightning_vp.core.schedules.admissible import Ghost
 from lightning_vp.core.space import ParameterSpace, is_sharded
+from lightning_vp.probing.loaders import known_indices, shared_share
 
 if TYPE_CHECKING:
     from lightning_vp.callbacks.base import Diagnostic
@@ -105,13 +106,17 @@ def follows_a_metric(trainer: Trainer) -> bool:
 def check_ghost(trajectory: "Trajectory", name: str, ghost: Ghost) -> None:
     """Refuse a ghost that would not be independent of the training set."""
     where, data = f"`references[{name!r}]`", trajectory.data
-    source = data.source("train", ghost.data)
-    others = [("training", data.source("train")), ("held-out", data.source("heldout"))]
+    others = [("training", trajectory.trainer.train_dataloader, data.trained_indices)]
     for callback in trajectory.callbacks:
-        others += [("training", data.source("train", callback.train_data))]
-        others += [("held-out", data.source("heldout", callback.heldout))]
-    for role, other in others:
-        if source is not None and other is not None and source.overlaps(other):
+        heldout = getattr(data.source("heldout", callback.heldout), "loader", None)
+        others += [
+            (role, x, known_indices(x)) for role, x in (("training", callback.train_data), ("held-out", heldout))
+        ]
+    own = known_indices(ghost.data)
+    for role, loader, indices in others:
+        by_index = own is not None and indices is not None
+        same = loader is not None and getattr(loader, "dataset", loader) is getattr(ghost.data, "dataset", ghost.data)
+        if shared_share(ghost.data, own or (), loader, indices or ()) if by_index else same:
             raise SetupError(
                 f"The `data` of the Ghost in {where} shares samples with the {role} set, so the reference would not be "
                 "independent of it. Set aside a third split for the ghost."

@@ -12,7 +12,8 @@ from lightning_vp.callbacks.moment import Moment, PendingUpdate
 from lightning_vp.callbacks.pipeline_check import DIFFERENT, PipelineCheck
 from lightning_vp.core import checks
 from lightning_vp.core.screening import Limits, Screen, skip_limits
-from lightning_vp.probing.batches import count_of
+from lightning_vp.probing.pieces import count_of
+from lightning_vp.probing.withheld import Withheld
 
 if TYPE_CHECKING:
     from lightning_vp.callbacks.trajectory import Trajectory
@@ -78,7 +79,7 @@ class SkipSGD(Diagnostic):
 
 
 class _Unjudged(Exception):
-    """The held-out losses are not finite, so there are no limits."""
+    """There are no usable held-out losses, and so no limits."""
 
 
 class _SkipMeter(Meter):
@@ -87,8 +88,12 @@ class _SkipMeter(Meter):
     def __init__(self, callback: SkipSGD, trajectory: "Trajectory") -> None:
         self._callback, self._trajectory, self._probe = callback, trajectory, trajectory.probe(callback)
         self._require_split()
-        self._heldout = Sample(callback, trajectory, "heldout", trajectory.data.loss_samples)
-        if self._heldout.size < MIN_HELDOUT:
+        self._heldout = Sample(callback, trajectory, "heldout", trajectory.data.loss_samples, urgent=True)
+        if verdict := self._probe.refusal or self._probe.doubt:
+            raise verdict
+        if trajectory.fit.leaks.found(trajectory.data.source("heldout", callback.heldout)):
+            raise Withheld("Its `heldout` shares samples with the training set. Pass samples that training never sees.")
+        if self._heldout.size < MIN_HELDOUT and (self._heldout.size or not self._heldout.possible):
             raise SetupError(
                 f"`SkipSGD` needs at least {MIN_HELDOUT} usable held-out samples to judge a tail, and `heldout` gives "
                 f"{self._heldout.size}. Pass a larger loader."
@@ -161,14 +166,14 @@ class _SkipMeter(Meter):
         except _Unjudged:
             self._counts["unjudged"] += 1
             self._trajectory.card.omit(
-                "`SkipSGD` kept updates that it could not judge: held-out losses were not finite."
+                "`SkipSGD` kept updates that it could not judge: held-out losses were not finite, or not to be had."
             )
             return False
         self._counts["out_of_range"] += not self._range[0] <= loss <= self._range[1]
         return not limits.low <= loss <= limits.high
 
     def _limits(self, moment: Moment, n: int) -> Limits:
-        if (rate := moment.rate(self._probe, self._heldout.pieces)) is None:
+        if (rate := moment.rate(self._probe, self._heldout.pieces)) is None or len(rate.losses) < MIN_HELDOUT:
             raise _Unjudged
         self._range = rate.losses.min().item(), rate.losses.max().item()
         return skip_limits(rate, n, self._callback.threshold, self._callback.tail)

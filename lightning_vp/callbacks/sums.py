@@ -1,5 +1,6 @@
 """The three sums over a trajectory: the summary [232], the information and the bound [141]."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,11 +18,14 @@ if TYPE_CHECKING:
 class Sums:
     """Joins what `GradientProxies` and `OutputSensitivity` measure. A sum at step k includes the update at k."""
 
-    def __init__(self, trajectory: "Trajectory", sub_gaussian: float | None, saved: dict[str, Any] | None) -> None:
-        self._trajectory, self._sub_gaussian = trajectory, sub_gaussian
+    def __init__(
+        self, trajectory: "Trajectory", gradients: Any, sub_gaussian: float | None, saved: dict[str, Any] | None
+    ) -> None:
+        self._trajectory, self._gradients, self._sub_gaussian = trajectory, gradients, sub_gaussian
         self.information = InformationSums(trajectory.space.device, trajectory.step)
-        self._coverage = Coverage(trajectory)
+        self._coverage = Coverage(trajectory, gradients.edited)
         self._summary: dict[str, float] = {}
+        self._infinite: set[str] = set()
         self._unpublished: dict[str, Tensor] = {}
         self._complete = set(trajectory.noises.unbroken if trajectory.noises else ())
         trajectory.card.facts["Sums"] = (
@@ -43,7 +47,7 @@ class Sums:
 
     def measure(self, moment: Moment) -> None:
         """Add the moment's terms, and work out the sums. They are published once the update has been seen."""
-        if not (moment.terms or moment.penalties or moment.update is None):
+        if not (moment.terms or moment.penalties or moment.update is None) or not self._gradients.comparable:
             return
         if moment.terms and moment.update is not None and moment.applied:
             self._add(moment, as_rates(moment.update.rates, self._trajectory.space.device))
@@ -54,22 +58,41 @@ class Sums:
             self._work_out(moment, geometry, sub_gaussian)
 
     def _add(self, moment: Moment, rates: Tensor) -> None:
-        matrices = {}
+        matrices, added = {}, {}
+        for geometry in moment.geometries:
+            eta = rates[: len(raw := moment.terms[geometry.name].raw)]
+            added[geometry.name] = (2 * eta @ raw @ eta + geometry.cost).item()
+        some_are_finite = any(map(math.isfinite, added.values()))
         for geometry in moment.geometries:
             name, terms = geometry.name, moment.terms[geometry.name]
-            eta = rates[: len(terms.raw)]
-            if not (term := 2 * eta @ terms.raw @ eta + geometry.cost).isfinite():
-                return
-            self._summary[name] = self._summary.get(name, 0.0) + term.item()
+            # Where no schedule's term is finite and no covariance is to blame, the measurement is passed over.
+            if not math.isfinite(added[name]) and (some_are_finite or not geometry.reference.logdet().isfinite()):
+                self._give_up(name)
+            if not math.isfinite(added[name]) or name in self._infinite:
+                continue
+            self._summary[name] = self._summary.get(name, 0.0) + added[name]
             if terms.debiased is not None:
                 deviation, sensitivity = terms.debiased
                 matrices[name] = deviation.reference.by_group, sensitivity.reference.by_group
                 matrices[f"{name}/own"] = deviation.own.by_group, sensitivity.own.by_group
-        self.information.measure(moment.step, matrices)
+        if some_are_finite:
+            self.information.measure(moment.step, matrices)
+
+    def _give_up(self, name: str) -> None:
+        self._infinite.add(name)
+        self._complete.discard(name)
+        self._summary.pop(name, None)
+        self._trajectory.card.omit(
+            f"The sums of {name!r} are left out from here on: a term was not finite, as when a variance falls to 0. "
+            "Keep every variance well above 0."
+        )
 
     def _constant(self, moment: Moment) -> Tensor | None:
         """Return R, where the bound applies."""
         if self._coverage.not_sgd or self._coverage.uncovered or moment.heldout_rate is None:
+            return None
+        if self._trajectory.data.training_set_size is None:
+            self._trajectory.card.facts["Bound"] = "It starts once an epoch has shown the size of the training set"
             return None
         if (rate := moment.heldout_rate()) is None:
             return None

@@ -19,13 +19,16 @@ _SGD_OPTIONS = {"momentum": "momentum", "weight_decay": "weight decay", "maximiz
 class Coverage:
     """Collects the first reason against each of the two. A reason, once found, holds for the rest of the run.
 
+    Args:
+        edited: whether a callback was seen to change the gradient before the library read it.
+
     Attributes:
         not_sgd: why the update is not ηG, or None.
         uncovered: why else [141] does not apply, or None.
     """
 
-    def __init__(self, trajectory: "Trajectory") -> None:
-        self._trajectory = trajectory
+    def __init__(self, trajectory: "Trajectory", edited: bool) -> None:
+        self._trajectory, self._edited = trajectory, edited
         self._expected: tuple[Tensor, Tensor] | None = None
         self.not_sgd: str | None = None
         self.uncovered: str | None = None
@@ -77,10 +80,14 @@ class Coverage:
         if not trajectory.trainer.lightning_module.automatic_optimization:
             return "under manual optimization the module decides on the updates"
         hooked = any(any(internals.tensor_hooks(p)) for p in trajectory.space.parameters)
-        if hooked or internals.overrides(type(trajectory.trainer.lightning_module), "backward", "on_after_backward"):
-            return "`backward`, `on_after_backward` or a tensor hook may change the gradient, and probes run none"
-        if trajectory.data.training_set_size is None:
+        if (
+            hooked
+            or self._edited
+            or internals.overrides(trajectory.trainer.lightning_module, "backward", "on_after_backward")
+        ):
+            return "`backward`, a hook after it or a tensor hook may change the gradient, and probes run none"
+        if not trajectory.data.repeats:
             return "the size of the training set is not known"
-        if moment.buffers is not None and any(trajectory.ranks.gather(moment.buffers.differ())):
+        if moment.buffers is not None and any(trajectory.ranks.gather(bool(moment.buffers.changed()))):
             return "the model has buffers that follow the data, as BatchNorm's do"
         return None

@@ -1,27 +1,30 @@
 """One optimizer's path through a fit. An update flows one way: decide on the skip, measure, advance, report."""
 
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_vp.callbacks import gradients, probes, refusals
 from lightning_vp.callbacks.backlog import LONGEST_BACKLOG, Backlog
 from lightning_vp.callbacks.base import Diagnostic
-from lightning_vp.callbacks.meter import Meter, SetupError
+from lightning_vp.callbacks.meter import REPLAY, Meter, SetupError
 from lightning_vp.callbacks.moment import Moment, PendingUpdate
 from lightning_vp.callbacks.noises import Noises
 from lightning_vp.callbacks.plan import Plan, planned_steps, weight_traffic
 from lightning_vp.callbacks.sums import Sums
 from lightning_vp.core.schedules.base import Update
 from lightning_vp.core.space import default_sigma
-from lightning_vp.probing.batches import Piece, count_of
-from lightning_vp.probing.hessian import hessian_product
-from lightning_vp.probing.passes import LossFunction
+from lightning_vp.probing.hessian import mean_product
+from lightning_vp.probing.passes import LossFunction, Passes
+from lightning_vp.probing.pieces import Piece
 from lightning_vp.probing.probe import Probe
+from lightning_vp.probing.sandbox import Earlier
+from lightning_vp.probing.withheld import Withheld
+from lightning_vp.reporting.run_card import DiagnosticFailure, DiagnosticWarning
 
 if TYPE_CHECKING:
     from lightning_vp.callbacks.fit import Fit
@@ -38,17 +41,25 @@ class Trajectory:
         self.trainer, self.card, self.ranks, self.data = fit.trainer, fit.card, fit.ranks, fit.data
         self.callbacks, self.step = fit.callbacks, fit.step
         self.suffix = f"/optimizer_{index}" if len(self.trainer.optimizers) > 1 else ""
+        dimension = saved["noises"]["dimension"] if saved and saved["noises"] else None
+        if saved and not gradients.has_parameters(self.trainer, optimizer, saved["parameters"], dimension):
+            self.card.facts["Parameters"] = "They were renamed or resized, as by pruning, so the state starts afresh"
+            saved = None
         self.space = gradients.space_of(self.trainer, optimizer, self.ranks, saved["parameters"] if saved else ())
         refusals.check_sharding(self.space, self.ranks.size)
         self._known = set(map(id, self.space.parameters))
         updates = planned_steps(self.trainer) or _UNPLANNED_UPDATES
         self.sigma: float = saved["sigma"][0] if saved else default_sigma(self.space, updates)
         self._sigma_updates: int = saved["sigma"][1] if saved else updates
-        self.tried: set[object] = set()
+        self.subsets: dict[object, tuple[Any, ...]] = {}
+        self.moment: Moment | None = None
         self.noises: Noises | None = None
         self.meters: dict[str, Meter] = {}
         self.first_update: PendingUpdate | None = self._pending_update()
         self._probes: dict[LossFunction | None, Probe] = {}
+        self._earlier: dict[Probe, Earlier] = {}
+        self._limits: dict[str, Probe] = {}
+        self._last_planned = (planned_steps(self.trainer) or 0) - 1
         self._sums: Sums | None = None
         self._unreported: Moment | None = None
         self._backlog = Backlog(self.space, thorough=gradients.may_recover(self.trainer, optimizer))
@@ -71,8 +82,12 @@ class Trajectory:
         for name, callback in by_name.items():
             self._guarded(name, partial(self._add_meter, name, callback, saved), essential=name == "SkipSGD")
         if "GradientProxies" in self.meters:
-            self._sums = Sums(self, by_name["GradientProxies"].sub_gaussian, saved.get("sums"))
+            self._sums = Sums(
+                self, self.meters["GradientProxies"], by_name["GradientProxies"].sub_gaussian, saved.get("sums")
+            )
         costs = {name: meter.cost * weight_traffic(self.space) for name, meter in self.meters.items()}
+        if probing := [name for name, meter in self.meters.items() if meter.cost > Meter.cost]:
+            costs[min(probing, key=costs.__getitem__)] += REPLAY  # the cheapest is measured whenever any other is
         periods = {name: by_name[name].every_n_steps for name in self.meters}
         self.plan = Plan(
             self.trainer, costs, periods, self.callbacks[0].budget / len(self.trainer.optimizers), self.step
@@ -86,8 +101,10 @@ class Trajectory:
 
     @property
     def outgrown(self) -> bool:
-        """Whether the optimizer now trains parameters outside the space."""
-        return gradients.trains_others(self.optimizer, self._known)
+        """Whether the optimizer has been replaced, or now trains parameters outside the space."""
+        return self.trainer.optimizers[self.index] is not self.optimizer or gradients.trains_others(
+            self.optimizer, self._known
+        )
 
     @property
     def geometry_count(self) -> int:
@@ -97,7 +114,7 @@ class Trajectory:
 
     def scoring_cost(self, probe: Probe, cost: float) -> float:
         """Return what a pass of `cost` comes to when it must give per-sample losses."""
-        return cost * (max(self.data.batch_size / 4, 1) if probe.recipe.method == "loop" else 1)
+        return cost * (max(self.data.form.rows / 4, 1) if probe.recipe.method == "loop" else 1)
 
     def loss_fn(self, callback: Diagnostic) -> LossFunction | None:
         """Return the per-sample loss that `callback` uses, or None for `training_step`."""
@@ -108,16 +125,54 @@ class Trajectory:
         loss_fn = self.loss_fn(callback)
         if loss_fn not in self._probes:
             assert self.first_update is not None
-            self._probes[loss_fn] = probes.calibrated_probe(self, loss_fn, callback.seed, self.first_update.batches[0])
+            piece = self.first_update.batches[0]
+            probe = probes.new_probe(self, loss_fn, callback.seed)
+            self._earlier[probe] = probes.replay(self, probe, piece)
+            probes.calibrate(self, probe, piece)
+            self._probes[loss_fn] = probe
         return self._probes[loss_fn]
 
+    @property
+    def probes_anything(self) -> bool:
+        """Whether any callback or schedule runs the loss."""
+        return bool(self._probes)
+
+    def trial(self, probe: Probe, train: bool) -> AbstractContextManager[Passes]:
+        """Open a sandbox for passes that give no figure."""
+        if self.moment:
+            self.moment.close()
+        return probe.open(0, train=train, trial=True)
+
+    def withhold(self, verdict: Withheld) -> None:
+        """Say, once, why figures are left out."""
+        self.card.omit(str(verdict), DiagnosticFailure if verdict.failure else DiagnosticWarning)
+
+    def note_limit(self, probe: Probe, message: str) -> None:
+        """Say what a loss does not allow. If carried state may be behind it, wait for the verdict on that."""
+        if probe.remembers:
+            self._limits[message] = probe
+        else:
+            self.card.omit(message)
+
     def _guarded(self, name: str, work: Callable[[], object], essential: bool = False) -> bool:
-        """Do a callback's work on all processes. If it fails anywhere, switch the callback off everywhere."""
+        """Do a callback's work on all processes. If it fails anywhere, switch the callback off everywhere.
+
+        Work that is withheld ends early, and the callback stays on.
+        """
         try:
             with self.ranks.together():
                 work()
         except Exception as error:
-            if essential or any(self.ranks.gather(isinstance(error, SetupError))):
+            if self.moment:
+                self.moment.close()
+            verdict = (str(error), error.failure) if isinstance(error, Withheld) else None
+            verdicts, refused = zip(*self.ranks.gather((verdict, isinstance(error, SetupError))), strict=True)
+            if (verdict := next(filter(None, verdicts), None)) and not (essential and not self.fit.trained):
+                self.withhold(Withheld(*verdict))
+                return True
+            if verdict:
+                raise SetupError(f"`{name}` cannot judge batches. {verdict[0]}") from error
+            if essential or any(refused):
                 raise
             self.meters.pop(name, None)
             if name == "GradientProxies":
@@ -127,28 +182,36 @@ class Trajectory:
         return True
 
     def _pending_update(self) -> PendingUpdate:
-        return gradients.pending_update(
-            self.trainer, self.optimizer, self.space, self.fit.capture, self.data, self.ranks
+        return gradients.pending_update(self.trainer, self.optimizer, self.space, self.fit.capture, self.ranks)
+
+    def replays(self, step: int) -> bool:
+        """Say whether the update at `step` is to be replayed: it is measured, or the last before the final weights."""
+        if None not in self._probes or self._probes[None].refusal:
+            return False
+        owed = any(
+            self.meters[name].cost > Meter.cost or self.meters[name].essential
+            for name in self.plan.owed & self.meters.keys()
         )
+        return owed or step == self._last_planned
 
     def needs_batches(self, step: int) -> bool:
         """Say whether the update at `step` must be kept for a callback or a schedule."""
         for name, meter in self.meters.items():
             if meter.observes_from <= step or (name in self.plan.owed and meter.cost > Meter.cost):
                 return True
-        return self.noises is not None and self.noises.needs_batches
+        return self.replays(step) or (self.noises is not None and self.noises.needs_batches)
 
     def before_update(self, step: int, forced: Collection[str]) -> bool:
         """Decide, measure and advance the schedules. Return whether the update is to be skipped."""
         self.after_update()
         self._clear_backlog()
         update = self._pending_update()
-        moment = Moment(step, self.trainer.current_epoch, self.space.device, update, self.fit.capture.buffers)
+        moment = self.moment = Moment(step, self.fit.epoch, self.space.device, update, self.fit.capture.buffers)
         # Under manual optimization an optimizer may step twice in one batch, and the axis has room for one of them.
         first, self._last_step = step != self._last_step, step
         try:
             if first and update.batches:
-                self._settle_probes(update.batches[0])
+                self._check_probes(moment, update.batches[0])
                 for name, meter in list(self.meters.items()):
                     if meter.observes_from <= step:
                         self._guarded(name, partial(meter.observe, moment), meter.essential)
@@ -163,7 +226,7 @@ class Trajectory:
                 )
         finally:
             moment.close()
-        moment.update = None  # or it would keep the gradients alive
+        moment.update, moment.earlier, self.moment = None, {}, None  # or they would keep their tensors alive
         self._unreported = moment
         return moment.skipped
 
@@ -172,6 +235,8 @@ class Trajectory:
         if self.plan.owed or (self.noises and not self.noises.constant):
             return False
         self.quiet_until = min([self.plan.next_step, *(meter.observes_from for meter in self.meters.values())])
+        if step <= self._last_planned:
+            self.quiet_until = min(self.quiet_until, self._last_planned)
         return step < self.quiet_until
 
     def coast(self, step: int) -> None:
@@ -188,10 +253,14 @@ class Trajectory:
             if self._sums:
                 self._sums.information.record(steps, rates, applied)
 
-    def _settle_probes(self, piece: Piece) -> None:
+    def _check_probes(self, moment: Moment, piece: Piece) -> None:
+        """Replay the update, unless the probes were made at this one, and finish any trial that was inconclusive."""
+        moment.earlier, self._earlier = self._earlier, {}
         for probe in self._probes.values():
-            if not probe.recipe.settled:
-                self._guarded("A check of the loss", partial(probe.calibrate, piece))
+            if probe not in moment.earlier:
+                moment.earlier[probe] = probes.replay(self, probe, piece)
+                if not probe.recipe.settled:
+                    probes.calibrate(self, probe, piece)
 
     def _curve(self, moment: Moment, vector: Tensor) -> Tensor:
         """Return the Hessian product on this update's batches."""
@@ -200,9 +269,7 @@ class Trajectory:
         probe, pieces = self.probe(self.fit.covariance), moment.update.batches
         with self.ranks.together():
             method = probe.hessian_method(pieces[0])
-            passes = moment.passes(probe, dtype=method.dtype)
-            products = (hessian_product(passes, piece, method)(vector) * piece.total for piece in pieces)
-            return sum(products, torch.zeros_like(vector)) / count_of(pieces)
+            return mean_product(moment.passes(probe, dtype=method.dtype), pieces, method, vector)
 
     def _measure(self, moment: Moment, names: Collection[str]) -> None:
         due = [name for name in self.meters if name in names]
@@ -213,8 +280,7 @@ class Trajectory:
         for name in due:
             meter = self.meters[name]
             if moment.update is None or moment.update.batches or meter.cost <= Meter.cost:
-                if not self._guarded(name, partial(meter.measure, moment), meter.essential):
-                    moment.close()
+                self._guarded(name, partial(meter.measure, moment), meter.essential)
                 self.plan.paid(name)
         if self._sums and not self._guarded("The sums", partial(self._sums.measure, moment)):
             self._sums = None
@@ -230,12 +296,27 @@ class Trajectory:
     def measure_at_rest(self, step: int, names: Collection[str] | None = None) -> None:
         """Measure the current weights, with the named callbacks or all that can."""
         self._clear_backlog()
-        moment = Moment(step, self.fit.epoch, self.space.device, None, None)
+        moment = self.moment = Moment(step, self.fit.epoch, self.space.device, None, None)
         try:
+            self._stand_at_rest()
             self._measure(moment, [name for name, m in self.meters.items() if m.at_rest and name in (names or [name])])
         finally:
             moment.close()
+            self.moment = self.fit.stage.position = None
         self._report(moment)
+
+    def _stand_at_rest(self) -> None:
+        """Show the step the last epoch that ran, and the count of updates unless it has a table that ends before."""
+        stage, step = self.fit.stage, self.trainer.global_step
+        stage.position = self.fit.epoch, step
+        try:
+            with self.ranks.together():
+                for probe in self._probes.values():
+                    for piece in () if probe.refusal else self.fit.example():
+                        with self.trial(probe, train=False) as passes:
+                            passes.mean_loss(piece)
+        except Exception:
+            stage.position = self.fit.epoch, max(step - 1, 0)
 
     def _report(self, moment: Moment) -> None:
         if self._sums and moment.geometries:
@@ -249,6 +330,9 @@ class Trajectory:
         self.measure_at_rest(step)
         for name, meter in list(self.meters.items()):
             self._guarded(name, meter.finish)
+        for message, probe in self._limits.items():
+            if not probe.doubt:
+                self.card.omit(message)
         self.card.facts["Cadence" + self.suffix] = self.plan.describe(step - self.step)
 
     def state_dict(self) -> dict[str, Any]:

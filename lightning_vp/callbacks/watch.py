@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_vp.callbacks.inputs import Sample
 from lightning_vp.callbacks.moment import Moment, PendingUpdate
 from lightning_vp.core.screening import Screen, SpikeFilter, skip_limits
-from lightning_vp.probing.batches import count_of
+from lightning_vp.probing.pieces import Piece, count_of
 from lightning_vp.probing.probe import Probe
 from lightning_vp.reporting.run_card import table
 
@@ -43,7 +43,8 @@ class SuspectSample:
 class AbnormalBatch:
     """An update whose eval-mode loss was abnormally high. `batch_index` is that of its worst sample.
 
-    `log10_p` is −∞ if the loss was not finite, or above every held-out loss.
+    `log10_p` is −∞ if the loss was not finite, or above every held-out loss. `optimizer` is the index of the
+    optimizer whose update it was.
     """
 
     step: int
@@ -52,6 +53,7 @@ class AbnormalBatch:
     loss: float
     log10_p: float
     samples: tuple[SuspectSample, ...]
+    optimizer: int = 0
 
     @property
     def p_value(self) -> float:
@@ -75,6 +77,8 @@ class Watch:
 
     def observe(self, moment: Moment, update: PendingUpdate) -> None:
         """Test one update."""
+        if not any(update.present):
+            return
         loss = update.loss()
         log_p = self._log_p(moment, update) if self._filter.suspects(loss) else 0.0
         self._screen.age += 1
@@ -82,11 +86,12 @@ class Watch:
             self._filter.absorb(loss)
             return
         scores = moment.scores(self._probe, update.batches)
-        assert scores.samples is not None
-        samples = self._worst(update, scores.samples)
-        log10_p = log_p / math.log(10)
+        if scores.samples is None:
+            return
+        samples = self._worst(update, scores.pieces, scores.samples)
+        log10_p, index, mean = log_p / math.log(10), samples[0].batch_index, scores.mean.item()
         self.records.append(
-            AbnormalBatch(moment.step, moment.epoch, samples[0].batch_index, scores.mean.item(), log10_p, samples)
+            AbnormalBatch(moment.step, moment.epoch, index, mean, log10_p, samples, self._trajectory.index)
         )
         if len(self.records) > MAX_RECORDS:
             self.records.remove(max(self.records, key=lambda record: record.log10_p))
@@ -105,11 +110,11 @@ class Watch:
             return -math.inf
         return rate.log_p_value(loss, n).item() if loss > rate.mean else 0.0
 
-    def _worst(self, update: PendingUpdate, losses: Tensor) -> tuple[SuspectSample, ...]:
+    def _worst(self, update: PendingUpdate, pieces: list[Piece], losses: Tensor) -> tuple[SuspectSample, ...]:
         origins = self._trajectory.ranks.gather(update.origins)
         places = [
-            (rank, *origins[rank][number], position)
-            for number, piece in enumerate(update.batches)
+            (rank, piece.index or 0, origins[rank][piece.index], position)
+            for piece in pieces
             for rank, size in enumerate(piece.sizes)
             for position in range(size)
         ]
@@ -137,7 +142,7 @@ class Watch:
     def state_dict(self) -> dict[str, Any]:
         """Return the records and the screens in plain containers."""
         return {
-            "records": [dataclasses.astuple(record) for record in self.records],
+            "records": [dataclasses.astuple(record)[:-1] for record in self.records],
             "count": self.count,
             "filter": dataclasses.asdict(self._filter),
             "screen": dataclasses.asdict(self._screen),
@@ -146,7 +151,9 @@ class Watch:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from `state_dict`."""
         self.records[:] = [
-            AbnormalBatch(step, epoch, batch, loss, log10_p, tuple(SuspectSample(*sample) for sample in samples))
+            AbnormalBatch(
+                step, epoch, batch, loss, log10_p, tuple(SuspectSample(*x) for x in samples), self._trajectory.index
+            )
             for step, epoch, batch, loss, log10_p, samples in state["records"]
         ]
         self.count, self._filter, self._screen = (

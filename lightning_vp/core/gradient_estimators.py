@@ -1,4 +1,4 @@
-"""Deviation, fluctuation and sensitivity of the gradient [221-228], and the gradient noise scale."""
+"""Deviation, fluctuation and sensitivity of the gradient [221-228]."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -67,58 +67,22 @@ class HeldOutGradient:
         return terms
 
 
-@dataclass(frozen=True)
-class Fluctuation:
-    """What the sub-batches of one update show.
-
-    Attributes:
-        forms: [225] in each geometry, as (own, reference).
-        variance: the variance of one sample's gradient, summed over coordinates.
-        signal: an unbiased estimate of the squared norm of the mean gradient.
-    """
-
-    forms: list[tuple[Tensor, Tensor]]
-    variance: Tensor
-    signal: Tensor
-
-
 def fluctuation(
-    space: ParameterSpace, subbatches: Iterable[tuple[int, Tensor]], geometries: Sequence[Geometry]
-) -> Fluctuation:
-    """Return the scatter of K sub-batch gradients, given as (size, gradient), holding two of them at a time.
+    subbatches: Iterable[tuple[int, Tensor]], geometries: Sequence[Geometry]
+) -> list[tuple[Tensor, Tensor]]:
+    """Return [225] in each geometry as (own, reference), from K pairs of (size, gradient), holding two at a time.
 
     Unequal sub-batches are weighted by size, so the result estimates the variance of a sub-batch of the mean size.
     """
     stream = iter(subbatches)
-    seen, mean = next(stream)
-    scatter, parts = space.scalar(0.0), 1
-    forms = [(scatter, scatter) for _ in geometries]
+    (seen, mean), parts = next(stream), 1
+    forms = [(mean.new_zeros(()).double(),) * 2 for _ in geometries]
     for size, gradient in stream:
         delta, weight = gradient.sub_(mean), seen * size / (seen + size)
-        scatter = scatter + weight * space.dot(delta, delta)
         for index, geometry in enumerate(geometries):
             (own, reference), term = forms[index], geometry.inner(delta, delta)
             forms[index] = own + weight * term.own.shares.sum(), reference + weight * term.reference.shares.sum()
         seen, parts = seen + size, parts + 1
         mean.add_(delta, alpha=size / seen)
-    variance, factor = scatter / (parts - 1), parts / (parts - 1) / seen
-    forms = [(own * factor, reference * factor) for own, reference in forms]
-    return Fluctuation(forms, variance, space.dot(mean, mean) - variance / seen)
-
-
-@dataclass
-class NoiseScale:
-    """The per-sample gradient variance over the squared mean gradient, each smoothed before they are divided.
-
-    A measurement at step s has weight (s/t)⁸ at step t, so the window is the last fifth of the fit at any cadence.
-    """
-
-    variance: float = 0.0
-    signal: float = 0.0
-    step: int = 0
-
-    def update(self, step: int, variance: float, signal: float) -> float | None:
-        """Add a measurement. Return the ratio, or None while noise still hides the mean gradient."""
-        decay = ((self.step + 1) / (step + 1)) ** 8
-        self.variance, self.signal, self.step = decay * self.variance + variance, decay * self.signal + signal, step
-        return self.variance / self.signal if self.signal > 0 else None
+    factor = parts / (parts - 1) / seen
+    return [(own * factor, reference * factor) for own, reference in forms]

@@ -26,7 +26,14 @@ def consistently_differ(ranks: Sequence[float], batch_size: int, heldout_size: i
     return abs(shift) > _CRITICAL_Z * error and agreeing >= _AGREEMENT * len(ranks)
 
 
-def scores_higher(train: Tensor, heldout: Tensor) -> bool:
-    """Say whether the training set's losses rank above the held-out ones, which memorisation cannot explain."""
-    error = math.sqrt((1 / len(train) + 1 / len(heldout)) / 12)
-    return mean_rank(train, heldout.sort().values) - 0.5 > (_CRITICAL_Z + 0.5) * error
+def scores_higher(train: Sequence[Tensor], heldout: Tensor) -> bool:
+    """Say whether the training batches' losses rank above the held-out ones, which memorisation cannot explain.
+
+    The highest and the lowest tenth of the batches are left out, so that a poisoned one does not decide.
+    """
+    ordered = heldout.sort().values
+    ranks = sorted((mean_rank(losses, ordered), len(losses)) for losses in train)
+    trimmed = math.ceil(len(ranks) / 10) if len(ranks) > 3 else 0
+    kept = ranks[trimmed : len(ranks) - trimmed]
+    shift = sum(rank * size for rank, size in kept) / sum(size for _, size in kept) - 0.5
+    return shift > (_CRITICAL_Z + 0.5) * math.sqrt((1 / sum(map(len, train)) + 1 / len(heldout)) / 12)

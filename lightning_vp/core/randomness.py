@@ -33,16 +33,31 @@ def seed_global_streams(seed: int, device: torch.device) -> None:
     random.seed(seed)
 
 
+class GlobalStreams:
+    """The states of the streams of torch, NumPy and Python."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._torch = [(generator, generator.get_state()) for generator in _torch_generators(device)]
+        self._numpy, self._python = np.random.get_state(), random.getstate()
+
+    def restore(self) -> None:
+        """Put the streams back."""
+        for generator, state in self._torch:
+            generator.set_state(state)
+        np.random.set_state(self._numpy)
+        random.setstate(self._python)
+
+    def torch_agrees(self) -> bool:
+        """Say whether torch's streams now stand where they stood then."""
+        return all(torch.equal(generator.get_state(), state) for generator, state in self._torch)
+
+
 @contextmanager
 def borrowed_global_streams(seed: int, device: torch.device) -> Iterator[None]:
     """Run users' code on seeded global streams, and put the streams back afterwards."""
-    torch_states = [(generator, generator.get_state()) for generator in _torch_generators(device)]
-    numpy_state, python_state = np.random.get_state(), random.getstate()
+    streams = GlobalStreams(device)
     try:
         seed_global_streams(seed, device)
         yield
     finally:
-        for generator, state in torch_states:
-            generator.set_state(state)
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+        streams.restore()

@@ -38,7 +38,7 @@ class Ranks:
         self._depth += 1
         try:
             yield
-            self._roll_call()
+            self.roll_call()
         except Exception as error:
             if error is not self._announced:
                 self._errors(f"{type(error).__name__}: {error}")
@@ -46,6 +46,10 @@ class Ranks:
             raise
         finally:
             self._depth -= 1
+
+    def all_know(self, error: BaseException) -> bool:
+        """Say whether `error` was raised on every process, as it is by `together`."""
+        return self.size == 1 or error is self._announced
 
     def sum(self, local: Tensor) -> Tensor:
         """Return the sum over processes. `local` may be overwritten."""
@@ -59,12 +63,12 @@ class Ranks:
         """Return every process's picklable value, by rank."""
         if self.size == 1:
             return [local]
-        self._roll_call()
+        self.roll_call()
         return self._all_gather(local)
 
     def _reduce(self, local: Tensor, operation: str) -> Tensor:
         if self.size > 1:
-            self._roll_call()
+            self.roll_call()
             local = local.contiguous()
             dist.all_reduce(local, getattr(dist.ReduceOp, operation))
         return local
@@ -81,7 +85,8 @@ class Ranks:
         dist.all_reduce(failed)
         return self._all_gather(own) if failed else []
 
-    def _roll_call(self) -> None:
+    def roll_call(self) -> None:
+        """Inside `together`, raise if another process has failed."""
         if not self._depth:
             return
         for rank, error in enumerate(self._errors(None)):

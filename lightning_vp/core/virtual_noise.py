@@ -140,6 +140,13 @@ class VirtualNoise:
         for track in self._tracks:
             track.check(step)
 
+    def marks(self, step: int) -> list[float]:
+        """Return numbers that depend on Σ_t and on the reference, and so show whether their settings have changed."""
+        covariances = [track.covariance(step) for track in self._tracks]
+        space = self._setting.space
+        marks = [x for c in covariances for x in (space.sums(c.diagonal()), (c.logdet() / space.dimension).exp()[None])]
+        return torch.cat(marks).tolist()
+
     def state_dict(self) -> dict[str, Any]:
         """Return the state as plain containers and CPU tensors."""
         return {

@@ -7,11 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_vp.probing.batches import Piece
 from lightning_vp.probing.passes import Passes
-from lightning_vp.probing.terms import NotSeparable
+from lightning_vp.probing.pieces import Piece
+from lightning_vp.probing.terms import NotSeparable, Split
 
 _TOLERANCE = 1e-3
+#: Steps keep a divisor above zero by adding a little to it.
+_DIVISOR_TOLERANCE = 0.02
 _LOOPED_SAMPLES = 16
 
 
@@ -31,7 +33,7 @@ def _obstacle(passes: Passes, trial: Callable[[], object]) -> str | None:
     return None
 
 
-def calibrate(passes: Passes, piece: Piece) -> None:
+def calibrate(passes: Passes, piece: Piece, supplied: bool) -> None:
     """Fill in `passes.recipe` from a few passes over a training batch. Raises if the loss cannot be run at all."""
     recipe, ranks = passes.recipe, passes.ranks
     recipe.summed = False
@@ -47,11 +49,12 @@ def calibrate(passes: Passes, piece: Piece) -> None:
     recipe.needs_grad = _obstacle(passes, without_graph) is not None
     smallest = min(piece.sizes)
     few = range(max(min(smallest // 2, _LOOPED_SAMPLES), 1))
-    recipe.sliceable = recipe.sliceable and _obstacle(passes, partial(_check_cut, passes, piece, few, loss)) is None
+    if finite and smallest > 1:
+        recipe.sliceable = recipe.sliceable and _obstacle(passes, partial(_check_cut, passes, piece, few, loss)) is None
     half = piece.taking(few) if recipe.sliceable else piece
     recipe.settled = finite
-    if recipe.loss_fn is not None:
-        recipe.method, recipe.settled = "given", True
+    if supplied:
+        recipe.method = "given"
     elif recipe.batch_size == 1:
         recipe.method = "loop"
     elif not finite or smallest < 2:
@@ -63,8 +66,9 @@ def calibrate(passes: Passes, piece: Piece) -> None:
 def _check_cut(passes: Passes, piece: Piece, few: range, loss: Tensor) -> None:
     """Raise unless the step runs on part of a batch and notices the cut, which an opaque batch object escapes."""
     part = piece.taking(few)
-    unchanged = _close(passes.loss(part).detach(), loss, loss.abs(), 1e-6)
-    if min(piece.sizes) > 1 and all(passes.ranks.gather(unchanged)):  # losses are also equal at some initialisations
+    if not (cut_loss := passes.loss(part).detach()).isfinite():
+        raise NotSeparable
+    if all(passes.ranks.gather(_close(cut_loss, loss, loss.abs(), 1e-6))):  # as they also are at some initialisations
         cut, whole = (passes.gradient([x]) for x in (part, piece.taking(range(piece.size))))
         if passes.space.norm(cut - whole) < 1e-5 * passes.space.norm(whole):
             raise NotSeparable
@@ -96,30 +100,32 @@ def _check_terms(passes: Passes, piece: Piece, half: Piece, time_major: bool, ra
     kept = list(range(size // 2, size))
     order = [*range(1, size), 0]
 
-    def split(part: Piece) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        result = passes.split(part, time_major)
-        leftover, scale = result.loss - result.shares.sum(), result.shares.abs().sum() + result.loss.abs()
-        return result.rows.detach(), result.coefficients, leftover.detach(), scale.detach()
+    def split(part: Piece) -> Split:
+        return passes.split(part, time_major).detached()
 
-    rows, coefficients, leftover, scale = split(piece)
-    replaced, _, other_leftover, _ = split(piece.taking([size - 1] * (size // 2) + kept))
-    rolled = rows[:, order] if random else split(piece.taking(order))[0]
+    whole, replaced = split(piece), split(piece.taking([size - 1] * (size // 2) + kept))
+    rows = whole.rows
+    rolled = rows[:, order] if random else split(piece.taking(order)).rows
     summed = False
     if recipe.sliceable:
-        few, twice = (split(part)[1].abs().sum() for part in (half, half.taking([*range(half.size)] * 2)))
-        summed = bool(twice > 0.99 * few)
+        few, twice = (split(part) for part in (half, half.taking([*range(half.size)] * 2)))
+        same_factor = twice.coefficients.abs().sum() > 0.99 * few.coefficients.abs().sum()
+        summed = bool(same_factor and twice.shares.abs().sum() > 1.4 * few.shares.abs().sum())
 
     row_scale = rows.abs().amax(1, keepdim=True)
     if not _close(rolled, rows[:, order], row_scale):
         raise NotSeparable("its values do not follow the samples when the batch is reordered")
-    before, after = rows[:, kept], replaced[:, kept]
+    before, after = rows[:, kept], replaced.rows[:, kept]
     # A normaliser over the batch may rescale the samples that were kept, but only all alike.
     ratio = ((before * after).sum(1) / before.square().sum(1)).nan_to_num(1.0)[:, None]
     if not _close(after, before * ratio, row_scale * ratio.abs()):
         raise NotSeparable("one sample's loss depends on the other samples in the batch")
-    if not _close(leftover, other_leftover, scale, 1e-5):
+    if not _close(whole.leftover, replaced.leftover, whole.shares.abs().sum() + whole.loss.abs(), 1e-5):
         raise NotSeparable("it is not a weighted sum of terms that each belong to one sample")
-    informative = bool((rows.amax(1) - rows.amin(1) > 10 * _TOLERANCE * row_scale[:, 0])[coefficients != 0].any())
+    tolerance = _DIVISOR_TOLERANCE if whole.weights else _TOLERANCE
+    if not _close(replaced.multipliers * ratio[:, 0], whole.multipliers, whole.multipliers.abs(), tolerance):
+        raise NotSeparable("it is scaled by something that depends on the batch, and not by a sum over its samples")
+    informative = bool((rows.amax(1) - rows.amin(1) > 10 * _TOLERANCE * row_scale[:, 0])[whole.coefficients != 0].any())
     verdicts = passes.ranks.gather((summed, informative))
     recipe.summed, recipe.settled = verdicts[0][0], all(informative for _, informative in verdicts)
 

@@ -1,25 +1,20 @@
-"""The process-wide and Trainer-wide settings under which a probe runs."""
+"""The process-wide settings under which a probe runs."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor, nn
 
 from lightning_vp.probing import internals
-
-
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    """Stand in for `log`, `log_dict` and `print`."""
+from lightning_vp.probing.observers import ignore
 
 
 def silence(module: nn.Module) -> None:
     """Make a LightningModule's `log`, `log_dict` and `print` do nothing. Other modules are left alone."""
     if "_trainer" in vars(module):
-        vars(module).update(log=_ignore, log_dict=_ignore, print=_ignore)
+        vars(module).update(log=ignore, log_dict=ignore, print=ignore)
 
 
 @contextmanager
@@ -34,25 +29,28 @@ def temporarily(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 @contextmanager
-def muted(trainer: Trainer) -> Iterator[None]:
-    """Let the user's step reach no logger, and undo any request of its to stop the fit."""
-    with (
-        temporarily(trainer, "loggers", [DummyLogger() for _ in trainer.loggers]),
-        temporarily(trainer, "should_stop", trainer.should_stop),
-    ):
+def shadowed(owner: object, name: str, stand_in: object) -> Iterator[None]:
+    """Hide a method behind an attribute of the instance for the length of a block."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    try:
+        attributes[name] = stand_in
         yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
 
 
-def in_stage(trainer: Trainer, stage: str) -> Any:
-    """Make `trainer.training` and `trainer.validating` answer as in the stage "train" or "validate"."""
-    # Each of Lightning's two packages has its own enum.
-    stages: Any = type(trainer.state.stage)
-    return temporarily(trainer.state, "stage", stages(stage))
+@contextmanager
+def eager() -> Iterator[None]:
+    """Run with gradients and without the compiler, which a batch of another size would make compile anew."""
+    with torch.compiler.set_stance("force_eager"), torch.enable_grad():
+        yield
 
 
 @contextmanager
 def exact_arithmetic(device: torch.device, default_dtype: torch.dtype) -> Iterator[None]:
-    """Run eagerly, with gradients, and without autocast or TF32, whose rounding would swallow a small perturbation."""
+    """Run without autocast or TF32, whose rounding would swallow a small perturbation."""
     backends: Any = torch.backends
     if device.type == "cuda":
         kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
@@ -69,8 +67,6 @@ def exact_arithmetic(device: torch.device, default_dtype: torch.dtype) -> Iterat
         backends.mha.set_fastpath_enabled(False)
         if torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.enable_grad())
         yield
 
 

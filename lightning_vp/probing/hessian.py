@@ -1,6 +1,6 @@
 """Hessian-vector products: by double backward where that is available and right, else by finite differences."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +9,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_vp.core.space import ParameterSpace, cast_like
-from lightning_vp.probing.batches import Piece
 from lightning_vp.probing.passes import Passes
+from lightning_vp.probing.pieces import Piece, count_of
 from lightning_vp.probing.terms import graph_nodes
 
 Product = Callable[[Tensor], Tensor]
@@ -35,6 +35,12 @@ COARSE_DIFFERENCES = HessianMethod("finite differences", torch.float32, 1e-2)
 def hessian_product(passes: Passes, piece: Piece, method: HessianMethod) -> Product:
     """Return v ↦ Hv for the mean loss on `piece`. `passes` must have been opened with `method.dtype`."""
     return _double_backward(passes, piece) if method.step is None else _differences(passes, piece, method.step)
+
+
+def mean_product(passes: Passes, pieces: Sequence[Piece], method: HessianMethod, vector: Tensor) -> Tensor:
+    """Return Hv for the mean loss over `pieces`, holding one piece's graph at a time."""
+    products = (hessian_product(passes, piece, method)(vector) * piece.total for piece in pieces)
+    return sum(products, torch.zeros_like(vector)) / count_of(pieces)
 
 
 def _double_backward(passes: Passes, piece: Piece) -> Product:
@@ -67,7 +73,7 @@ def _differences(passes: Passes, piece: Piece, step: float) -> Product:
 
     def product(vector: Tensor) -> Tensor:
         length = reach / (space.norm(vector).item() or 1.0)
-        offset = vector.to(torch.promote_types(vector.dtype, passes.sandbox.dtype)) * length
+        offset = vector.to(torch.promote_types(vector.dtype, passes.sandbox.dtype or vector.dtype)) * length
         change = passes.gradient([piece], offset).sub_(passes.gradient([piece], offset.neg_()))
         return change.div_(2 * length).to(vector.dtype)
 

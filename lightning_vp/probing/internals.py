@@ -11,6 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+#: Where the hooks that do nothing are defined, in either of Lightning's packages and in this one.
+_DEFAULT_HOOKS = {"lightning_vp.callbacks.base"} | {
+    f"{package}.{module}"
+    for package in ("lightning.pytorch", "pytorch_lightning")
+    for module in ("core.hooks", "core.module", "callbacks.callback")
+}
+
 
 def logger_step(trainer: Trainer) -> int:
     """Return the step at which Lightning logs the current batch."""
@@ -21,6 +28,25 @@ def validation_loaders(trainer: Trainer) -> Any:
     """Return the validation loaders, also where Lightning has not set them up. This may run the user's hook."""
     source = trainer.fit_loop.epoch_loop.val_loop._data_source
     return source.dataloader() if source.is_defined() else None
+
+
+def stand_at(trainer: Trainer, epoch: int, step: int) -> None:
+    """Set what `current_epoch` and `global_step` return."""
+    loop = trainer.fit_loop.epoch_loop
+    trainer.fit_loop.epoch_progress.current.completed = epoch
+    if trainer.lightning_module.automatic_optimization:
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    else:
+        loop.manual_optimization.optim_step_progress.total.completed = step
+
+
+def last_epoch(progress: Trainer | dict[str, Any]) -> int:
+    """Return the last epoch that ran, in a Trainer or a checkpoint. `current_epoch` counts past it at its end."""
+    if isinstance(progress, dict):
+        counts = progress["loops"]["fit_loop"]["epoch_progress"]["current"]
+    else:
+        counts = vars(progress.fit_loop.epoch_progress.current)
+    return counts["completed"] if counts["ready"] > counts["completed"] else max(counts["completed"] - 1, 0)
 
 
 def monitored_metrics(trainer: Trainer) -> dict[str, Tensor]:
@@ -44,6 +70,11 @@ def claim_dtype(module: nn.Module, dtype: torch.dtype) -> None:
         vars(module)["_dtype"] = dtype
 
 
+def trainer_of(module: LightningModule) -> Trainer | None:
+    """Return the Trainer that last ran a module, if any."""
+    return module._trainer
+
+
 def attach_copy(module: LightningModule, trainer: Trainer) -> None:
     """Let a copy of the user's module read the Trainer, and drop compiled methods, which are bound to the original."""
     module._trainer = trainer
@@ -51,20 +82,20 @@ def attach_copy(module: LightningModule, trainer: Trainer) -> None:
         del module.forward, module.training_step
 
 
-def stand_at_first_batch(trainer: Trainer, module: LightningModule, optimizer: Optimizer, loader: Any) -> None:
+def stand_at_first_batch(
+    trainer: Trainer, module: LightningModule, optimizer: Optimizer, loader: Any, batches: float
+) -> None:
     """Make a new Trainer answer as it would at the start of a fit, without running any of the module's hooks."""
     trainer.strategy.connect(module)
     trainer._data_connector.attach_data(module, train_dataloaders=loader)
-    trainer.optimizers, trainer.training, trainer.fit_loop.max_epochs = [optimizer], True, -1
-    trainer.fit_loop._combined_loader, trainer.fit_loop.max_batches = CombinedLoader(loader), math.inf
+    trainer.optimizers, trainer.training = [optimizer], True
+    trainer.fit_loop._combined_loader, trainer.fit_loop.max_batches = CombinedLoader(loader), batches
 
 
 def overrides(owner: object, *hooks: str) -> bool:
     """Say whether a module, a data module, a callback or a class of these has the user's code in any of the hooks."""
-    definers = (getattr(getattr(owner, hook), "__qualname__", "").partition(".")[0] for hook in hooks)
-    return any(
-        name not in ("LightningModule", "ModelHooks", "DataHooks", "Callback", "Diagnostic") for name in definers
-    )
+    definers = (getattr(getattr(owner, hook), "__module__", "") or "" for hook in hooks if getattr(owner, hook))
+    return any(definer not in _DEFAULT_HOOKS for definer in definers)
 
 
 def skip_hooks(callback: object, hooks: Iterable[str], skipped: bool) -> None:
@@ -89,6 +120,11 @@ def tensor_hooks(tensor: Tensor) -> list[dict[int, Any]]:
     return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks is not None]
 
 
+def backward_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    """Return the dicts that hold the hooks on a module's backward pass."""
+    return [module._backward_hooks, module._backward_pre_hooks]
+
+
 def version_of(tensor: Tensor) -> float:
     """Return the count of in-place writes to `tensor`, or NaN if it keeps none."""
     return math.nan if tensor.is_inference() else tensor._version
@@ -102,9 +138,9 @@ def buffer_slots(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tenso
                 yield submodule._buffers, name, buffer
 
 
-def live_iterator(loader: DataLoader) -> Any:
-    """Return the iterator that a loader with persistent workers keeps, if any."""
-    return loader._iterator
+def is_dealt_out(loader: Any) -> bool:
+    """Say whether a loader's sampler deals one data set out over the processes."""
+    return isinstance(getattr(loader, "sampler", None), DistributedSampler)
 
 
 def unsharded_sampler(sampler: Any) -> Any:

@@ -1,5 +1,6 @@
 """Forward and backward passes inside a sandbox, reduced over processes."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,15 +8,16 @@ from functools import cache
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from lightning_vp.core import ratios
 from lightning_vp.core.randomness import seed_for
 from lightning_vp.core.ranks import Ranks
-from lightning_vp.core.space import ParameterSpace, dense
-from lightning_vp.probing import batches, environment, internals
-from lightning_vp.probing.batches import Piece
-from lightning_vp.probing.sandbox import Mode, Sandbox
+from lightning_vp.core.space import dense
+from lightning_vp.probing import batches, internals
+from lightning_vp.probing.pieces import Piece, count_of
+from lightning_vp.probing.sandbox import Mode, Sandbox, Subject
 from lightning_vp.probing.terms import NotSeparable, Split, TermRecorder
 
 LossFunction = Callable[[Any, Any], Tensor]
@@ -26,7 +28,6 @@ class Recipe:
     """How to get losses out of one module. `calibration` finds it out by trial.
 
     Attributes:
-        loss_fn: the user's per-sample loss, or None to run `training_step`.
         batch_size: the samples in a training batch on one process.
         method: how `training_step` is split by sample, or None if it cannot be, for the reason in `obstacle`.
         summed: whether the step sums over its samples where most take the mean.
@@ -36,7 +37,6 @@ class Recipe:
         settled: whether the trial could have shown a wrong split. Equal losses, as at some initialisations, cannot.
     """
 
-    loss_fn: LossFunction | None
     batch_size: int
     eval_mode: Mode = "eval"
     method: Literal["given", "batch-major", "time-major", "loop"] | None = None
@@ -47,14 +47,32 @@ class Recipe:
     direct: bool = False
     settled: bool = False
 
+    @property
+    def splits(self) -> bool:
+        """Whether one pass gives each sample's loss."""
+        return self.method not in (None, "loop")
+
 
 @dataclass(frozen=True)
 class Scores:
-    """The losses of some pieces: one mean for each piece, and one loss for each sample where they can be had."""
+    """The losses of some pieces: one mean for each piece, and one loss for each sample where they can be had.
 
+    Attributes:
+        pieces: those for which the step gave a loss. The others are left out.
+        parts: what `samples` are made of, as `core.ratios` has it.
+    """
+
+    pieces: list[Piece]
     means: Tensor
     mean: Tensor
-    samples: Tensor | None
+    samples: Tensor | None = None
+    parts: Tensor | None = None
+
+    def beside(self, reference: "Scores") -> Tensor | None:
+        """Return the samples' losses on the scale of another set's, so that the two can be ranked together."""
+        if self.parts is None or reference.parts is None or len(self.parts) != len(reference.parts):
+            return self.samples
+        return ratios.sample_losses(self.parts, reference.parts)
 
 
 @cache
@@ -63,141 +81,181 @@ def _takes_index(training_step: Callable[..., Any]) -> bool:
     return len(parameters) > 2 or any(p.kind is p.VAR_POSITIONAL for p in parameters)
 
 
-def step_loss(module: LightningModule, batch: Any, batch_index: int, loss_fn: LossFunction | None) -> Tensor:
-    """Return the per-sample losses of `loss_fn`, or else the loss of `training_step`, which is NaN if it has none."""
+def loss_in(output: Any) -> Tensor | None:
+    """Return the loss in what `training_step` returned, if it holds one."""
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return loss.reshape(()) if isinstance(loss, Tensor) and loss.ndim else loss
+
+
+def step_loss(module: LightningModule, batch: Any, batch_index: int, loss_fn: LossFunction | None) -> Tensor | None:
+    """Return the per-sample losses of `loss_fn`, or else the loss of `training_step`."""
     if loss_fn is not None:
         return loss_fn(module, batch)
-    output = module.training_step(batch, *[batch_index] * _takes_index(type(module).training_step))
-    loss = output.get("loss") if isinstance(output, Mapping) else output
-    return torch.full((), torch.nan, device=module.device) if loss is None else loss.reshape(()) if loss.ndim else loss
+    return loss_in(module.training_step(batch, *[batch_index] * _takes_index(type(module).training_step)))
 
 
 class Passes:
-    """The loss and its gradient as pure functions of the weights. A piece gets the same dropout masks in every pass."""
+    """The loss and its gradient as pure functions of the weights. A piece gets the same dropout masks in every pass.
+
+    Attributes:
+        lossless: the keys of the pieces for which the step returned None. Their loss is NaN.
+    """
 
     def __init__(
-        self,
-        trainer: Trainer,
-        space: ParameterSpace,
-        sandbox: Sandbox,
-        recipe: Recipe,
-        ranks: Ranks,
-        seed: int,
-        on_pass: Callable[[], None],
+        self, subject: Subject, sandbox: Sandbox, recipe: Recipe, ranks: Ranks, seed: int, on_pass: Callable[[], None]
     ) -> None:
-        self.space, self.sandbox, self.recipe, self.ranks = space, sandbox, recipe, ranks
-        self._trainer, self._seed, self._on_pass = trainer, seed, on_pass
+        self.space, self.sandbox, self.recipe, self.ranks = subject.space, sandbox, recipe, ranks
+        self._subject, self._seed, self._on_pass = subject, seed, on_pass
+        self.lossless: set[object] = set()
 
     def placed(self, piece: Piece, offset: Tensor | None = None, sign: float = 1.0) -> Any:
         """Rewind the sandbox to the weights W + sign·offset, and return a copy of the piece's batch on the device."""
         self._on_pass()
         self.sandbox.rewind(seed_for(self._seed, piece.key, self.ranks.rank), offset, sign)
-        batch = batches.clone(piece.data, self.sandbox.batch_dtype)
-        if piece.placed or (self.space.device.type == "cpu" and not self.sandbox.has_transfer_hooks):
-            return batch
-        with environment.in_stage(self._trainer, "validate"):  # or the hooks would augment it
-            batch = internals.transfer(self._trainer, batch)
-        return batches.clone(batch, self.sandbox.batch_dtype) if self.sandbox.has_transfer_hooks else batch
+        return self.transferred(piece)
 
-    def _run(self, batch: Any, rows: int) -> Tensor:
-        index = max(self._trainer.fit_loop.batch_idx, 0)
-        result = step_loss(self._trainer.lightning_module, batch, index, self.recipe.loss_fn)
-        if self.recipe.loss_fn is not None and (not isinstance(result, Tensor) or result.shape != (rows,)):
+    def transferred(self, piece: Piece) -> Any:
+        """Return a copy of the piece's batch on the device."""
+        stage, dtype = self._subject.stage, self.sandbox.batch_dtype
+        if piece.placed:
+            return batches.clone(piece.data, dtype, stage.trainer.strategy.root_device, piece.stays)
+        batch = batches.clone(piece.data, dtype)
+        if self.space.device.type == "cpu" and not self.sandbox.has_transfer_hooks:
+            return batch
+        with stage.running("validate"):  # or the hooks would augment it
+            batch = internals.transfer(stage.trainer, batch)
+        return batches.clone(batch, dtype) if self.sandbox.has_transfer_hooks else batch
+
+    def run(self, batch: Any, piece: Piece) -> Tensor:
+        """Return what the step or the supplied loss makes of the piece's placed batch."""
+        subject = self._subject
+        index = (subject.stage.batch_index or 0) if piece.index is None else piece.index
+        result = step_loss(subject.module, batch, index, subject.loss_fn)
+        self.sandbox.check_modes()
+        if result is None:
+            self.lossless.add(piece.key)
+            return torch.full((piece.rows,) if subject.loss_fn else (), torch.nan, device=self.space.device)
+        if subject.loss_fn is not None and (not isinstance(result, Tensor) or result.shape != (piece.rows,)):
             got = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
             raise ValueError(
-                f"it must return one loss per sample, in shape ({rows},), but returned {got}. Compute the loss with "
-                "`reduction='none'`, and average over any other axes"
+                f"it must return one loss per sample, in shape ({piece.rows},), but returned {got}. Compute the loss "
+                "with `reduction='none'`, and average over any other axes"
             )
         return result
 
     def loss(self, piece: Piece, offset: Tensor | None = None, sign: float = 1.0) -> Tensor:
         """Return this process's mean loss per sample, in float64."""
-        result = self._run(self.placed(piece, offset, sign), piece.rows).double()
+        if 0 < piece.size < piece.rows and self.recipe.splits:
+            return ratios.sample_losses(self._parts(piece, offset, sign)[0][:, : piece.size]).mean()
+        result = self.run(self.placed(piece, offset, sign), piece).double()
         return result / piece.rows if self.recipe.summed else result.mean()
 
-    def split(self, piece: Piece, time_major: bool, offset: Tensor | None = None) -> Split:
+    def split(self, piece: Piece, time_major: bool, offset: Tensor | None = None, sign: float = 1.0) -> Split:
         """Run `training_step` and express its loss by sample."""
-        batch = self.placed(piece, offset)
+        batch = self.placed(piece, offset, sign)
         with TermRecorder() as recorder:
-            loss = self._run(batch, piece.rows)
+            loss = self.run(batch, piece)
         try:
             return recorder.split(loss, piece.rows, time_major)
         except NotSeparable:
             if not loss.isnan():
                 raise
-        return Split(loss.double(), loss.double().expand(1, piece.rows), loss.double().expand(1))  # no loss this time
+        return Split(loss.double(), loss.double().expand(1, piece.rows), loss.double().expand(1), {})
 
-    def _by_sample(self, piece: Piece, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return one pass's per-sample losses, and the part of them that belongs to no sample, such as a penalty."""
+    def _parts(self, piece: Piece, offset: Tensor | None = None, sign: float = 1.0) -> tuple[Tensor, Tensor]:
+        """Return one pass's losses as `core.ratios` has them, and what in them is no sample's, such as a penalty."""
         if self.recipe.method == "given":
-            losses = self._run(self.placed(piece, offset), piece.rows).double()
-            return losses, losses.new_zeros(())
-        split = self.split(piece, self.recipe.method == "time-major", offset)
-        shares = split.shares
-        leftover = torch.where(shares.sum().isfinite(), split.loss - shares.sum(), 0.0)  # one NaN must not spread
+            losses = self.run(self.placed(piece, offset, sign), piece).double()
+            return losses[None], losses.new_zeros(())
+        split = self.split(piece, self.recipe.method == "time-major", offset, sign)
+        shares = split.coefficients[:, None] * split.rows
+        leftover = torch.where(shares.sum().isfinite(), split.leftover, 0.0)  # one NaN must not spread
         if self.recipe.summed:
-            return shares + leftover / self.recipe.batch_size, leftover / self.recipe.batch_size
-        return shares * piece.rows + leftover, leftover
+            shares, leftover = shares / piece.rows, leftover / self.recipe.batch_size
+        plain = sum((share * piece.rows for k, share in enumerate(shares) if k not in split.weights), leftover)
+        pairs = [part for k, weights in split.weights.items() for part in (shares[k] * weights.sum(), weights)]
+        return torch.stack([plain.expand(piece.rows), *pairs]), leftover
 
     def _singles(self, piece: Piece) -> list[Piece]:
         """Return one piece per sample, with fillers so that every process has as many."""
-        whole = Piece(self.placed(piece), piece.size, piece.sizes, piece.key, True, piece.rows)
-        return [whole.taking([index % piece.rows]) for index in range(max(piece.sizes))]
+        if not piece.placed:
+            placed = Piece.placed_by_trainer(self.placed(piece), piece.rows)
+            piece = dataclasses.replace(piece, data=placed.data, placed=True, stays=placed.stays)
+        return [piece.taking([index % piece.rows]) for index in range(max(piece.sizes))]
 
     def mean_loss(self, piece: Piece, offset: Tensor | None = None, sign: float = 1.0) -> Tensor:
         """Return the mean loss over all processes' parts of `piece`, without a graph."""
-        with torch.set_grad_enabled(self.recipe.needs_grad):
+        with torch.set_grad_enabled(self._needs_graph(by_sample=piece.size < piece.rows)):
             loss = self.loss(piece, offset, sign).detach()
         if self.ranks.size == 1:
             return loss
         return self.ranks.sum(loss * (piece.size / piece.total) if piece.size else torch.zeros_like(loss))
 
+    def _needs_graph(self, by_sample: bool) -> bool:
+        recipe = self.recipe
+        return recipe.needs_grad or (by_sample and str(recipe.method).endswith("major") and not recipe.direct)
+
     def scores(self, pieces: Sequence[Piece], by_sample: bool, offset: Tensor | None = None) -> Scores:
         """Return the losses of `pieces`. Raises `NotSeparable` if the split that was calibrated no longer holds."""
-        totals = [piece.total for piece in pieces]
-        if not by_sample or self.recipe.method is None:
-            means = torch.stack([self.mean_loss(piece, offset) for piece in pieces])
-            return Scores(means, means @ means.new_tensor(totals) / sum(totals), None)
-        samples, leftovers = self.space.scalar(0.0).new_zeros(sum(totals)), []
-        for piece, part in zip(pieces, samples.split(totals), strict=True):
-            with torch.set_grad_enabled(
-                self.recipe.needs_grad or (self.recipe.method.endswith("major") and not self.recipe.direct)
-            ):
-                if self.recipe.method == "loop":
-                    losses = torch.stack([self.loss(single, offset).detach() for single in self._singles(piece)])
-                else:
-                    losses, leftover = (x.detach() for x in self._by_sample(piece, offset))
-                    leftovers.append(leftover)
-            self._own(part, piece).copy_(losses[: piece.size])
-        if len(leftovers) > 1 and (left := torch.stack(leftovers)).max() - left.min() > 1e-3 * samples.abs().max():
+        by_sample = by_sample and self.recipe.method is not None
+        self.lossless.clear()
+        results = [(self._losses if by_sample else self.mean_loss)(piece, offset) for piece in pieces]
+        height = max((len(parts) for parts, _ in results), default=0) if by_sample else 0
+        lossless, heights = zip(*self.ranks.gather((self.lossless, height)), strict=True)
+        kept = [(p, result) for p, result in zip(pieces, results, strict=True) if all(p.key not in x for x in lossless)]
+        if not kept:
+            return Scores([], self.space.scalar(torch.nan).expand(0), self.space.scalar(torch.nan))
+        pieces, totals = [piece for piece, _ in kept], [piece.total for piece, _ in kept]
+        if not by_sample:
+            means = torch.stack([mean for _, mean in kept])
+            return Scores(pieces, means, means @ means.new_tensor(totals) / sum(totals))
+        # The first row has each piece's losses on that piece's own scale, so that their mean is what the step returned.
+        table = self.space.scalar(0.0).new_zeros(1 + max(heights), sum(totals))
+        for (piece, (parts, _)), columns in zip(kept, table.split(totals, dim=1), strict=True):
+            own, parts = self._own(columns, piece), parts[:, : piece.size]
+            own[0], own[1 : 1 + len(parts)] = ratios.sample_losses(parts), parts
+        left = torch.stack([leftover for _, (_, leftover) in kept])
+        if len(left) > 1 and left.max() - left.min() > 1e-3 * table[0].abs().max():
             raise NotSeparable("a part of it that belongs to no sample changes from batch to batch")
-        samples = self.ranks.sum(samples)
-        return Scores(torch.stack([part.mean() for part in samples.split(totals)]), samples.mean(), samples)
+        table = self.ranks.sum(table)
+        means, samples = torch.stack([part.mean() for part in table[0].split(totals)]), ratios.sample_losses(table[1:])
+        return Scores(pieces, means, samples.mean(), samples, table[1:])
+
+    def _losses(self, piece: Piece, offset: Tensor | None) -> Any:
+        with torch.set_grad_enabled(self._needs_graph(by_sample=True)):
+            if self.recipe.method != "loop":
+                return tuple(x.detach() for x in self._parts(piece, offset))
+            losses = torch.stack([self.loss(single, offset).detach() for single in self._singles(piece)])
+            return losses[None], losses.new_zeros(())
 
     def _own(self, values: Tensor, piece: Piece) -> Tensor:
         """Cut this process's samples out of one value per sample of `piece`."""
         start = sum(piece.sizes[: self.ranks.rank])
-        return values[start : start + piece.size]
+        return values[..., start : start + piece.size]
 
     def gradient(self, pieces: Sequence[Piece], offset: Tensor | None = None, consume: bool = False) -> Tensor:
         """Return the mean loss's gradient over `pieces` at W + offset. With `consume`, it may overwrite `offset`."""
-        total = batches.count_of(pieces)
+        total = count_of(pieces)
         losses = (self.loss(piece, offset) * (piece.size / total) for piece in pieces)
         if consume and offset is not None and len(pieces) == 1:
             return self._backward([next(losses)], offset.zero_())
         return self._backward(losses)
 
-    def weighted_gradient(self, pieces: Sequence[Piece], weights: Tensor) -> Tensor:
-        """Return Σ wᵢ∇ℓᵢ, for weights in the order of `Scores.samples`."""
+    def weighted_gradient(self, scores: Scores, weights: Tensor) -> Tensor:
+        """Return Σ wᵢ∇ℓᵢ, for weights in the order of `scores.samples`."""
+        assert scores.parts is not None
+        slopes = torch.autograd.functional.vjp(ratios.sample_losses, scores.parts, weights)[1]
 
         def objectives() -> Any:
-            for piece, part in zip(pieces, weights.split([piece.total for piece in pieces]), strict=True):
-                own = self._own(part, piece)
+            pieces = scores.pieces
+            for piece, columns in zip(pieces, slopes.split([piece.total for piece in pieces], dim=1), strict=True):
+                own = self._own(columns, piece)
                 if self.recipe.method == "loop":
                     for index, single in enumerate(self._singles(piece)):
-                        yield self.loss(single) * (own[index] if index < piece.size else 0.0)
+                        yield self.loss(single) * (own[0, index] if index < piece.size else 0.0)
                 else:
-                    yield self._by_sample(piece)[0][: piece.size] @ own
+                    parts = self._parts(piece)[0][:, : piece.size]
+                    yield (parts * own[: len(parts)]).sum()
 
         return self._backward(objectives())
 
@@ -208,7 +266,7 @@ class Passes:
         """
         space = self.space
         if gradient is None:
-            gradient = space.zeros().to(torch.promote_types(space.dtype, self.sandbox.dtype))
+            gradient = space.zeros().to(torch.promote_types(space.dtype, self.sandbox.dtype or space.dtype))
         slots = list(zip(self.sandbox.parameters, space.parameters, space.split(gradient), strict=True))
         for objective in objectives:
             # Like Lightning, this drops any gradients that the step itself left, as an adversarial attack does.

@@ -2,71 +2,92 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_vp.core.randomness import seed_for
 from lightning_vp.core.ranks import Ranks
-from lightning_vp.core.space import ParameterSpace
-from lightning_vp.probing import hessian
-from lightning_vp.probing.batches import Piece
-from lightning_vp.probing.buffers import SavedBuffers
+from lightning_vp.probing import hessian, internals
 from lightning_vp.probing.calibration import calibrate
 from lightning_vp.probing.passes import Passes, Recipe, Scores
-from lightning_vp.probing.sandbox import Sandbox
+from lightning_vp.probing.pieces import Piece
+from lightning_vp.probing.sandbox import Earlier, Sandbox, Subject
 from lightning_vp.probing.terms import NotSeparable
+from lightning_vp.probing.withheld import Withheld
 
 
 class Probe:
-    """Opens sandboxes on the module, and remembers what trials have shown about its loss."""
+    """Opens sandboxes on the module, and remembers what trials have shown about its loss.
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        space: ParameterSpace,
-        recipe: Recipe,
-        ranks: Ranks,
-        seed: int,
-        on_pass: Callable[[], None],
-    ) -> None:
-        self._on_pass = on_pass
-        self.space = space
-        self.recipe = recipe
-        self._trainer, self._ranks, self._seed = trainer, ranks, seed
+    Attributes:
+        refusal: why the loss must never be run again, or None.
+        doubt: why the latest replay showed that probes do not stand for training, or None.
+        remembers: whether the loss has been seen to depend on the batch before it, if only a little.
+    """
+
+    def __init__(self, subject: Subject, recipe: Recipe, ranks: Ranks, seed: int, on_pass: Callable[[], None]) -> None:
+        self.subject, self.space, self.recipe, self.ranks = subject, subject.space, recipe, ranks
+        self._seed, self._on_pass = seed, on_pass
         self._hessian_method: hessian.HessianMethod | None = None
+        self.refusal: Withheld | None = None
+        self.doubt: Withheld | None = None
+        self.remembers = False
 
     @contextmanager
     def open(
-        self, step: int, *, train: bool, buffers: SavedBuffers | None = None, dtype: torch.dtype = torch.float32
+        self,
+        step: int,
+        *,
+        train: bool,
+        earlier: Earlier = None,
+        dtype: torch.dtype | None = torch.float32,
+        trial: bool = False,
     ) -> Iterator[Passes]:
-        """Open a sandbox in the modes of training, or in eval mode, with random streams that depend on `step`."""
-        mode = "train" if train else self.recipe.eval_mode
-        with Sandbox.opened(self._trainer, self.space, mode, buffers, dtype) as sandbox:
-            yield Passes(
-                self._trainer, self.space, sandbox, self.recipe, self._ranks, seed_for(self._seed, step), self._on_pass
-            )
+        """Open a sandbox in the modes of training, or in eval mode, with random streams that depend on `step`.
+
+        Raises `Withheld` if the probe has failed a check. A `trial` gives no figure, and so may run despite a doubt.
+        """
+        if verdict := self.refusal or (None if trial else self.doubt):
+            raise Withheld(str(verdict), verdict.failure)
+        with Sandbox.opened(self.subject, "train" if train else self.recipe.eval_mode, earlier, dtype) as sandbox:
+            yield Passes(self.subject, sandbox, self.recipe, self.ranks, seed_for(self._seed, step), self._on_pass)
 
     def calibrate(self, piece: Piece) -> None:
         """Learn the recipe from a training batch. Raises the step's own error if it cannot be run in eval mode."""
+
+        def attempt() -> None:
+            with self.ranks.together(), self.open(0, train=False, trial=True) as passes:
+                calibrate(passes, piece, supplied=self.subject.loss_fn is not None)
+
+        self._try_backward_hooks(piece)
         try:
-            with self._ranks.together(), self.open(0, train=False) as passes:
-                calibrate(passes, piece)
+            attempt()
         except Exception as error:
+            if not self.subject.stage.intact:
+                raise
             self.recipe.eval_mode = "eval leaves"
-            with suppress(Exception), self._ranks.together(), self.open(0, train=False) as passes:
-                return calibrate(passes, piece)
+            with suppress(Exception):
+                return attempt()
             raise error
+
+    def _try_backward_hooks(self, piece: Piece) -> None:
+        """Go without the modules' backward hooks if they refuse a second backward pass before the update."""
+        if any(hooks for module in self.subject.module.modules() for hooks in internals.backward_hooks(module)):
+            try:
+                with self.ranks.together():
+                    self.gradient(0, [piece])
+            except Exception:
+                self.subject.backward_hooks = False
 
     def scores(self, passes: Passes, pieces: Sequence[Piece], by_sample: bool, offset: Tensor | None = None) -> Scores:
         """Return the losses of `pieces`. If a way of splitting them no longer holds, give it up for good."""
         try:
-            with self._ranks.together():
+            with self.ranks.together():
                 return passes.scores(pieces, by_sample, offset)
         except Exception as error:
-            if not any(self._ranks.gather(isinstance(error, NotSeparable))):
+            if not any(self.ranks.gather(isinstance(error, NotSeparable))):
                 raise
             if not self.recipe.direct:
                 self.recipe.method, self.recipe.obstacle, self.recipe.settled = None, str(error), True
@@ -75,12 +96,12 @@ class Probe:
 
     def gradient(self, step: int, pieces: Sequence[Piece]) -> Tensor:
         """Return the gradient on `pieces` in the modes of training, with the random streams of `step`."""
-        with self.open(step, train=True) as passes:
+        with self.open(step, train=True, trial=True) as passes:
             return passes.gradient(pieces)
 
     def unreached(self, piece: Piece, trained: Sequence[bool]) -> list[str]:
         """Return the parameters that training gave a gradient and that this loss does not reach."""
-        with self.open(0, train=True) as passes:
+        with self.open(0, train=True, trial=True) as passes:
             if (loss := passes.loss(piece)).requires_grad:
                 loss.backward()
             passes.sandbox.reshard()
@@ -93,22 +114,19 @@ class Probe:
             self._hessian_method = self._choose_hessian_method(piece)
         return self._hessian_method
 
-    def open_for_hessian(self, step: int, piece: Piece, buffers: SavedBuffers | None) -> AbstractContextManager[Passes]:
-        """Open an eval-mode sandbox in the precision that `hessian_method` needs."""
-        return self.open(step, train=False, buffers=buffers, dtype=self.hessian_method(piece).dtype)
-
     def _choose_hessian_method(self, piece: Piece) -> hessian.HessianMethod:
         if self.space.sharded:  # FSDP leaves no graph on gradients, and its shards cannot be widened
             return hessian.COARSE_DIFFERENCES
         direction = self.space.signs(seed_for(self._seed, "hessian check"))
 
         def product(method: hessian.HessianMethod) -> Tensor | None:
-            with suppress(Exception), self._ranks.together(), self.open(0, train=False, dtype=method.dtype) as passes:
+            opened = self.open(0, train=False, dtype=method.dtype, trial=True)
+            with suppress(Exception), self.ranks.together(), opened as passes:
                 return hessian.hessian_product(passes, piece, method)(direction)
             return None
 
         exact = product(hessian.DOUBLE_BACKWARD)
-        with self.open(0, train=False) as passes:
+        with self.open(0, train=False, trial=True) as passes:
             if exact is not None and not hessian.has_custom_backward(passes, piece):
                 return hessian.DOUBLE_BACKWARD
         method = hessian.FINE_DIFFERENCES

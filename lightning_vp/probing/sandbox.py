@@ -3,48 +3,44 @@
 import copy
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lightning_vp.core.randomness import borrowed_global_streams, seed_global_streams
 from lightning_vp.core.space import ParameterSpace, storage_of
-from lightning_vp.probing import environment, internals
-from lightning_vp.probing.buffers import SavedBuffers
-from lightning_vp.probing.snapshot import Snapshot
+from lightning_vp.probing import environment, internals, observers
+from lightning_vp.probing.snapshot import SavedBuffers, Snapshot, has_values, load, same_bits
+from lightning_vp.probing.stage import Stage
+from lightning_vp.probing.withheld import Withheld
 
 #: "train" keeps each submodule's mode as it is. "eval leaves" is for models that return a loss only when training.
 Mode = Literal["train", "eval", "eval leaves"]
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+#: What a sandbox may start from in place of the present: the buffers from before an update, or all state.
+Earlier = SavedBuffers | Snapshot | None
 
 
-class _Withheld:
-    """Stands in for an iterator of the user's, since an item taken from it could not be put back."""
+@dataclass
+class Subject:
+    """A module and the code that gives its loss.
 
-    def __iter__(self) -> "_Withheld":
-        return self
+    Attributes:
+        loss_fn: the user's per-sample loss, or None to run `training_step`.
+        backward_hooks: whether the hooks that modules have on their backward pass run in probes.
+    """
 
-    def __next__(self) -> None:
-        raise RuntimeError("the step reads from an iterator that the module holds, which a probe must not advance")
-
-
-def _has_transfer_hooks(owner: object) -> bool:
-    return owner is not None and internals.overrides(owner, *_TRANSFER_HOOKS)
-
-
-def _roots(trainer: Trainer) -> list[object]:
-    roots: list[object] = [trainer.lightning_module]
-    roots += [optimizer.param_groups for optimizer in trainer.optimizers]
-    roots += [config.scheduler for config in trainer.lr_scheduler_configs]
-    datamodule = getattr(trainer, "datamodule", None)
-    if _has_transfer_hooks(datamodule):
-        roots.append(vars(datamodule))
-    return roots
+    stage: Stage
+    module: LightningModule
+    space: ParameterSpace
+    loss_fn: Callable[[Any, Any], Tensor] | None
+    backward_hooks: bool = True
 
 
 class Sandbox:
@@ -52,47 +48,115 @@ class Sandbox:
 
     Attributes:
         parameters: the tensors that stand for the space's parameters in here.
-        dtype: the least precision that tensors have in here.
+        dtype: the least precision that tensors have in here, or None for training's own.
         batch_dtype: the least that batches have.
-        has_transfer_hooks: whether the user's code runs when a batch is moved to the device.
     """
 
-    def __init__(
-        self, trainer: Trainer, space: ParameterSpace, mode: Mode, buffers: SavedBuffers | None, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, subject: Subject, mode: Mode, earlier: Earlier, dtype: torch.dtype | None) -> None:
         self.dtype = dtype
-        self.batch_dtype = torch.float64 if trainer.precision == "64-true" else dtype
-        self.has_transfer_hooks = any(
-            map(_has_transfer_hooks, (trainer.lightning_module, getattr(trainer, "datamodule", None)))
+        self.batch_dtype = torch.float64 if dtype and subject.stage.trainer.precision == "64-true" else dtype
+        self.has_transfer_hooks = subject.stage.has_transfer_hooks
+        self._subject, self._space, self._mode = subject, subject.space, mode
+        self._earlier = earlier if isinstance(earlier, Snapshot) else None
+        self._buffers = earlier.changed() if isinstance(earlier, SavedBuffers) else []
+        replaced = self._earlier.structure.held() if self._earlier else ()
+        self._snapshot = self._start = subject.stage.snapshot(
+            subject.module, subject.loss_fn, self._space.parameters, *replaced
         )
-        self._space, self._mode, self._buffers = space, mode, buffers
-        self._snapshot = Snapshot(_roots(trainer), unsaved=set(map(id, space.parameters)))
-        self._storages = [storage_of(p) for p in space.parameters]
-        self._weights = [storage.clone() for storage in self._storages]
-        self._aliases = [(p, p.data, p.requires_grad) for p in space.parameters]
-        self._modes = [(module, module.training) for module in self._snapshot.modules]
-        self._sharded = [module for module in self._snapshot.modules if space.sharded and hasattr(module, "reshard")]
+        self._modules = self._snapshot.reach.modules
+        self._sharded = [module for module in self._modules if self._space.sharded and hasattr(module, "reshard")]
+        self._evaluated: list[nn.Module] = []
         self._passes = 0
         self._position: tuple[weakref.ref[Tensor], float, float] | None = None
         self._last_versions: list[float] = []
-        self._twins = self._make_twins(replicated=trainer.world_size > 1 and not space.sharded)
-        self._iterators = {id(iterator): iterator for iterator in self._snapshot.iterators}
-        replaced = self._twins.keys() | self._iterators.keys()
-        self._slots = self._snapshot.slots_holding(replaced) if replaced else []
-        self.parameters = [self._twins[id(p)][1] if id(p) in self._twins else p for p in space.parameters]
+        self._check_signals: Callable[[], None] = observers.ignore
 
-    def _make_twins(self, replicated: bool) -> dict[int, tuple[Tensor, Tensor]]:
+    def _set_up(self, stack: ExitStack) -> None:
+        """Change the module into the one that probes run. `stack` undoes that."""
+        module = self._subject.module
+        stack.callback(self._restore)
+        if self._earlier:
+            self._earlier.structure.restore(additions=False)
+        vars(module)["state_dict"] = observers.after_the_probe(module.state_dict, module.state_dict)
+        self._borrow_weights(stack)
+        self._twins = self._make_twins()
+        self.parameters = [self._twins[id(p)][1] if id(p) in self._twins else p for p in self._space.parameters]
+        self._snapshot.replace(self._stand_ins())
+        self._set_modes(stack)
+        self._start = self._snapshot.from_now()
+
+    def _borrow_weights(self, stack: ExitStack) -> None:
+        """Give the parameters memory of their own, so that what training holds is never written.
+
+        Where something else points into that memory, as FSDP does, they stay in it and are written back.
+        """
+        parameters = self._space.parameters
+        storages = [storage_of(p) for p in parameters]
+        tensors = [x for x in self._snapshot.reach.tensors if type(x) in (Tensor, nn.Parameter) and has_values(x)]
+        addresses = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+        trained = {storage.untyped_storage().data_ptr() for storage in storages}
+        plain = all(type(p) is nn.Parameter for p in parameters)
+        if plain and sum(address in trained for address in addresses) == len(trained) == len(parameters):
+            self._weights, copies = storages, [p.data.clone() for p in parameters]
+            for p, data in zip(parameters, copies, strict=True):
+                stack.callback(setattr, p, "data", p.data)
+                p.data = data
+        else:
+            self._weights = [storage.clone() for storage in storages]
+            stack.callback(
+                lambda: load((x, w) for x, w in zip(storages, self._weights, strict=True) if not same_bits(x, w))
+            )
+        self._aliases = [(p, p.data, p.requires_grad) for p in parameters]
+        stack.callback(self._reset_parameters)
+
+    def _make_twins(self) -> dict[int, tuple[Tensor, Tensor]]:
         """Make stand-ins for tensors that are too coarse, and for parameters whose gradients DDP would act on."""
+        replicated = self._subject.stage.trainer.world_size > 1 and not self._space.sharded
         twins = {}
-        for tensor in self._snapshot.tensors:
-            dtype = self.dtype.to_complex() if tensor.is_complex() else self.dtype
+        for tensor in self._snapshot.reach.tensors:
+            dtype = self.dtype or tensor.dtype
+            dtype = dtype.to_complex() if tensor.is_complex() else dtype
             coarse = (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype.itemsize < dtype.itemsize
             if coarse or (replicated and tensor.requires_grad and tensor.is_leaf):
                 twin = tensor.data.to(dtype) if coarse else tensor.data
                 if isinstance(tensor, nn.Parameter):
                     twin = nn.Parameter(twin, tensor.requires_grad)
+                vars(twin).update(vars(tensor))
                 twins[id(tensor)] = tensor, twin
         return twins
+
+    def _stand_ins(self) -> dict[int, Any]:
+        reach = self._snapshot.reach
+        stand_ins: dict[int, Any] = {key: twin for key, (_, twin) in self._twins.items()}
+        stand_ins |= {id(writer): observers.Muted(writer) for writer in reach.writers}
+        for channel in reach.channels:
+            stand_ins[id(channel)] = (
+                _Counter(channel) if type(channel) is itertools.count else observers.Closed(channel)
+            )
+        for array in reach.guarded:
+            if isinstance(array, np.ndarray):
+                stand_ins[id(array)] = view = array.view()
+                view.flags.writeable = False
+        self._counters = [stand_in for stand_in in stand_ins.values() if isinstance(stand_in, _Counter)]
+        return stand_ins
+
+    def _set_modes(self, stack: ExitStack) -> None:
+        # The flag is set directly, since an overridden `train` may do more, such as merge weights.
+        for module in self._modules:
+            environment.silence(module)
+            if self._twins and self.dtype:
+                internals.claim_dtype(module, torch.promote_types(self.dtype, self._space.dtype))
+            for hooks in () if self._subject.backward_hooks else internals.backward_hooks(module):
+                hooks.clear()
+            if self._mode == "train":
+                continue
+            vars(module)["train"] = partial(_stay, module)
+            if self._mode == "eval" or not any(module.children()):
+                self._evaluated.append(module)
+                if "training" in vars(module):
+                    vars(module)["training"] = False
+                else:  # TorchScript keeps the flag outside Python.
+                    stack.enter_context(environment.temporarily(module, "training", False))
 
     @cached_property
     def weight_norm(self) -> float:
@@ -100,17 +164,36 @@ class Sandbox:
         return self._space.norm_of(self._weights).item()
 
     def rewind(self, seed: int, offset: Tensor | None = None, sign: float = 1.0) -> None:
-        """Undo the last pass, seed the random streams and set the weights to W + sign·offset."""
+        """Undo the last pass, seed every random stream and set the weights to W + sign·offset."""
+        self._check_signals()
         if self._passes:
-            self._undo(thorough=self._passes == 1)
-        if self._buffers is not None:
-            self._buffers.load()
-        self._swap_in_stand_ins()
-        self._set_modes()
+            self._reset_parameters()
+            self._start.restore(thorough=self._passes == 1)
+        load(self._buffers)
+        if self._earlier:
+            self._earlier.restore_values(thorough=not self._passes)
+        for original, twin in self._twins.values():
+            if not isinstance(twin, nn.Parameter) and twin.dtype != original.dtype:
+                twin.data.copy_(original.data)
+        for counter in self._counters:
+            counter.rewind()
         seed_global_streams(seed, self._space.device)
+        self._snapshot.generators.seed(seed)
         if not self._stands_at(offset, sign):
             self._move(offset, sign)
         self._passes, self._last_versions = self._passes + 1, self._versions()
+
+    def was_written(self) -> bool:
+        """Say whether the last pass left anything for the next to find, were there no `rewind` between them."""
+        return self._start.changed()
+
+    def check_modes(self) -> None:
+        """Raise if the last pass put a module back into training mode, which it can do only by setting the flag."""
+        if any(module.training for module in self._evaluated):
+            raise Withheld(
+                "The step sets `training` on a module itself, so its loss cannot be had in eval mode. The figures "
+                "that need a probe are left out. To get them, pass a `loss_fn` that leaves the modes alone."
+            )
 
     def _stands_at(self, offset: Tensor | None, sign: float) -> bool:
         if self._passes and (self._mode == "train" or self._versions() != self._last_versions):
@@ -131,83 +214,70 @@ class Sandbox:
         """Tell whether a pass wrote to the weights, as `Embedding(max_norm=...)` does."""
         return list(map(internals.version_of, self.parameters))
 
-    def _swap_in_stand_ins(self) -> None:
-        for original, twin in self._twins.values():
-            if not isinstance(twin, nn.Parameter):
-                twin.data.copy_(original.data)
-        for container, key, identity in self._slots:
-            if identity in self._twins:
-                container[key] = self._twins[identity][1]
-            else:
-                iterator = self._iterators[identity]
-                container[key] = copy.copy(iterator) if isinstance(iterator, itertools.count) else _Withheld()
-
-    def _set_modes(self) -> None:
-        # The flag is set directly, since an overridden `train` may do more, such as merge weights.
-        for module, training in self._modes:
-            environment.silence(module)
-            if self._twins:
-                internals.claim_dtype(module, torch.promote_types(self.dtype, self._space.dtype))
-            if training and (self._mode == "eval" or (self._mode != "train" and not any(module.children()))):
-                _set_mode(module, False)
-
     def reshard(self) -> None:
         """Make FSDP drop the weights that it gathered, which would otherwise serve the next forward pass."""
         for module in self._sharded:
             module.reshard()  # type: ignore[operator]
 
-    def _undo(self, thorough: bool) -> None:
+    def _reset_parameters(self) -> None:
         self.reshard()
-        self._snapshot.restore(thorough)
-        if not self._space.sharded:
-            for p, alias, _ in self._aliases:
-                if p.data_ptr() != alias.data_ptr():
-                    p.data = alias
-
-    def _close(self) -> None:
-        try:
-            self._undo(thorough=True)
-        finally:
-            torch._foreach_copy_(self._storages, self._weights)
-            for p, _, requires_grad in self._aliases:
+        for p, alias, requires_grad in self._aliases:
+            if not self._space.sharded and p.data_ptr() != alias.data_ptr():
+                p.data = alias
+            if p.requires_grad != requires_grad:
                 p.requires_grad_(requires_grad)
-            for module, training in self._modes:
-                _set_mode(module, training)
+
+    def _restore(self) -> None:
+        stage = self._subject.stage
+        intact, stage.intact = stage.intact, False
+        self._snapshot.restore()
+        if changed := self._snapshot.unrestorable():
+            raise RuntimeError(f"a probe changed {changed}")
+        stage.intact = intact
 
     @classmethod
     @contextmanager
     def opened(
-        cls,
-        trainer: Trainer,
-        space: ParameterSpace,
-        mode: Mode,
-        buffers: SavedBuffers | None = None,
-        dtype: torch.dtype = torch.float32,
+        cls, subject: Subject, mode: Mode, earlier: Earlier = None, dtype: torch.dtype | None = torch.float32
     ) -> Iterator["Sandbox"]:
         """Open a sandbox. Whatever ends the block, Ctrl-C included, the module and the random streams are restored.
 
         Args:
-            buffers: values for the buffers to have in here, in place of their current ones.
-            dtype: tensors with less precision are replaced by copies that have this one.
+            earlier: state for the module to have in here, in place of its current one.
+            dtype: tensors with less precision are replaced by copies that have this one. None keeps training's own.
         """
-        sandbox = cls(trainer, space, mode, buffers, dtype)
-        default_dtype = torch.promote_types(torch.get_default_dtype(), sandbox.batch_dtype)
+        device = subject.space.device
         with ExitStack() as stack:
-            stack.enter_context(borrowed_global_streams(0, space.device))
-            stack.enter_context(environment.muted(trainer))
-            stack.enter_context(environment.in_stage(trainer, "train"))
-            stack.enter_context(environment.exact_arithmetic(space.device, default_dtype))
-            if mode != "train" and any(isinstance(module, nn.RNNBase) for module in sandbox._snapshot.modules):
+            check_signals = stack.enter_context(observers.unobserved())
+            stack.enter_context(subject.stage.entered())
+            sandbox = cls(subject, mode, earlier, dtype)
+            sandbox._check_signals = check_signals
+            stack.enter_context(borrowed_global_streams(0, device))
+            stack.enter_context(environment.eager())
+            if sandbox.batch_dtype is not None:
+                default_dtype = torch.promote_types(torch.get_default_dtype(), sandbox.batch_dtype)
+                stack.enter_context(environment.exact_arithmetic(device, default_dtype))
+            if mode != "train" and any(isinstance(module, nn.RNNBase) for module in sandbox._modules):
                 # cuDNN refuses a backward pass through an RNN in eval mode.
                 stack.enter_context(environment.temporarily(torch.backends.cudnn, "enabled", False))
-            stack.enter_context(environment.gradients_set_aside(sandbox._snapshot.tensors))
-            stack.callback(sandbox._close)
+            stack.enter_context(environment.gradients_set_aside(sandbox._snapshot.reach.tensors))
+            sandbox._set_up(stack)
             yield sandbox
 
 
-def _set_mode(module: Any, training: bool) -> None:
-    attributes = vars(module)
-    if "training" in attributes:
-        attributes["training"] = training
-    else:
-        module.training = training  # TorchScript keeps the flag outside Python.
+def _stay(module: nn.Module, mode: bool = True) -> nn.Module:
+    """Stand in for `train`, so that a step cannot leave eval mode by calling it."""
+    return module
+
+
+class _Counter(Iterator[Any]):
+    """Stands in for an `itertools.count`, the one iterator that can be read without being advanced."""
+
+    def __init__(self, original: Iterator[Any]) -> None:
+        self._original = original
+
+    def rewind(self) -> None:
+        self._copy = copy.copy(self._original)
+
+    def __next__(self) -> Any:
+        return next(self._copy)

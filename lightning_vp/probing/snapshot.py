@@ -1,68 +1,34 @@
-"""Saves everything mutable that an object gives access to, and puts it back in place."""
+"""Saves the state that code can reach, and puts back in place whatever has changed."""
 
-import argparse
-import enum
-import io
-import logging
-import random
-import sys
-import threading
-import types
-from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import cache, partial
+import copy
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from operator import is_
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader, Dataset, Sampler
 
 from lightning_vp.core.space import storage_of
 from lightning_vp.probing import internals
+from lightning_vp.probing.generators import SavedGenerators
+from lightning_vp.probing.reach import Reach
 
-_ATOMS = (type(None), bool, int, float, complex, str, bytes, np.generic, enum.Enum, torch.dtype, torch.device, type)
-_PLAIN = (nn.Module, LRScheduler, argparse.Namespace, types.SimpleNamespace, UserDict, UserList, ChainMap)
-_DATA = (DataLoader, Dataset, Sampler)
-_FRAMEWORKS = sys.stdlib_module_names | {"torch", "numpy", "lightning", "pytorch_lightning", "lightning_vp"}
-#: An object that holds one of these may be in use on another thread, where a restore would undo real work.
-_SHARED = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread, io.IOBase)
-#: In a data set, longer containers are the samples themselves, and are not searched.
-_LONGEST_SEARCHED = 10_000
-
-_GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
-    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
-    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
-    np.random.Generator: (lambda g: g.bit_generator.state, lambda g, state: setattr(g.bit_generator, "state", state)),
-    random.Random: (random.Random.getstate, random.Random.setstate),
-}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-@cache
-def _kind(cls: type, data: bool) -> str:
-    """Say how instances of `cls` are saved. Objects of the frameworks and of the standard library stay opaque."""
-    kinds: list[tuple[Any, str]] = [
-        (_ATOMS, "atom"),
-        (Tensor, "tensor"),
-        (np.ndarray, "array"),
-        ((dict, list, set, deque), "container"),
-        ((tuple, frozenset), "frozen"),
-        (types.MethodType, "method"),
-        (_PLAIN, "object"),
-        (_DATA, "object" if data else "opaque"),
-        ((Optimizer, logging.Logger, random.SystemRandom, io.IOBase), "opaque"),
-        (tuple(_GENERATORS), "generator"),
-    ]
-    for classes, kind in kinds:
-        if issubclass(cls, classes):
-            return kind
-    packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
-    if cls.__module__.partition(".")[0] not in _FRAMEWORKS and not packages & {"lightning", "pytorch_lightning"}:
-        return "object"
-    return "iterator" if issubclass(cls, Iterator) else "opaque"
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    """Say whether two tensors are identical, NaNs included. This waits for the device."""
+    if a.is_floating_point() and a.dtype == b.dtype and type(a) is Tensor:
+        a, b = (x.view(_INTEGERS[x.itemsize]) for x in (a, b))
+    return torch.equal(a, b)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Say whether a tensor's values can be copied and compared."""
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or nn.parameter.is_lazy(tensor))
 
 
 class _SavedTensor:
@@ -75,6 +41,9 @@ class _SavedTensor:
         self.version = internals.version_of(tensor)
         self.written = False
 
+    def changed(self) -> bool:
+        return self.tensor.shape != self.alias.shape or not same_bits(storage_of(self.tensor), self.value)
+
     def restore(self, thorough: bool) -> None:
         tensor = self.tensor
         if storage_of(tensor).data_ptr() != self.storage.data_ptr() or tensor.shape != self.alias.shape:
@@ -83,133 +52,169 @@ class _SavedTensor:
             tensor.requires_grad_(self.requires_grad)
         # Writes through `.data`, and BatchNorm's, leave the version alone. Only comparing the values finds them.
         if not self.written and (thorough or internals.version_of(tensor) != self.version):
-            self.written = not torch.equal(self.storage, self.value)
+            self.written = not same_bits(self.storage, self.value)
         if self.written:
             with torch.inference_mode():
                 self.storage.copy_(self.value)
 
 
-class Snapshot:
-    """The state reachable from `roots`: attributes, containers, random generators and the values of arrays.
+class _SavedArray:
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.value, self.written = array, array.copy(), False
 
-    Args:
-        data: look into loaders, samplers and data sets, and leave the values of arrays alone.
-        unsaved: ids of tensors whose values the caller saves itself.
+    def changed(self) -> bool:
+        return self.array.tobytes() != self.value.tobytes()
 
-    Attributes:
-        tensors, modules, iterators: those that were found.
-        unsearched: everything that was found and not looked into.
-    """
+    def restore(self, thorough: bool) -> None:
+        self.written = self.written or (thorough and self.changed())
+        if self.written:
+            np.copyto(self.array, self.value)
 
-    def __init__(self, roots: Iterable[object], *, data: bool = False, unsaved: Collection[int] = ()) -> None:
-        self.tensors: list[Tensor] = []
-        self.modules: list[nn.Module] = []
-        self.iterators: list[Iterator[Any]] = []
-        self.unsearched: list[object] = []
-        self._data, self._unsaved = data, unsaved
-        self._empty: list[Any] = []
-        self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
-        self._sequences: list[tuple[Any, list[Any]]] = []
-        self._values: list[_SavedTensor] = []
-        self._undo: list[Callable[[], object]] = []
-        pending: list[Any] = list(roots)
-        seen = set()
-        while pending:
-            item = pending.pop()
-            kind = _kind(type(item), data)  # type: ignore[arg-type]
-            if kind == "container" and not item:
-                self._empty.append(item)
-            elif kind != "atom" and id(item) not in seen:
-                seen.add(id(item))
-                pending.extend(getattr(self, f"_save_{kind}")(item))
 
-    def _save_container(self, container: Any) -> Iterable[object]:
-        if isinstance(container, dict):
-            self._dicts.append((container, saved := dict(container.items())))
-            return self._searched(container, saved.values())
-        self._sequences.append((container, items := list(container)))
-        return self._searched(container, items)
+def _same(items: Collection[Any], saved: Collection[Any]) -> bool:
+    return len(items) == len(saved) and all(map(is_, items, saved))
 
-    def _save_frozen(self, container: Collection[object]) -> Iterable[object]:
-        return self._searched(container, container)
 
-    def _searched(self, container: object, items: Collection[object]) -> Iterable[object]:
-        if len(items) > _LONGEST_SEARCHED and (self._data or all(issubclass(t, _ATOMS) for t in set(map(type, items)))):
-            self.unsearched.append(container)
-            return ()
-        return items
+class Structure:
+    """Which object every container and every name held, at one time."""
 
-    def _save_method(self, method: types.MethodType) -> Iterable[object]:
-        return (method.__self__,)
+    def __init__(self, reach: Reach) -> None:
+        self._empty = [container for container in reach.containers if not container]
+        filled = list(filter(None, reach.containers))
+        self._dicts = [(x, dict(x.items())) for x in filled if isinstance(x, dict)]
+        self._sequences = [(x, list(x)) for x in filled if not isinstance(x, dict)]
+        self._keys = [(vars(item), set(vars(item))) for item in reach.outside]
+        self._bindings = [(binding, binding.get()) for binding in reach.bindings]
 
-    def _save_object(self, item: object) -> Iterable[object]:
-        if isinstance(item, nn.Module):
-            self.modules.append(item)
-            return self._save_container(vars(item))
-        slots = {
-            slot: slot.__get__(item)
-            for base in type(item).__mro__
-            if "__slots__" in vars(base)
-            for name, slot in vars(base).items()
-            if isinstance(slot, types.MemberDescriptorType) and hasattr(item, name)
-        }
-        attributes = getattr(item, "__dict__", {})
-        shared = not isinstance(item, _DATA) and any(isinstance(value, _SHARED) for value in attributes.values())
-        if shared or not (attributes or slots or hasattr(item, "__dict__")):
-            return self._save_opaque(item)
-        self._undo += [partial(slot.__set__, item, value) for slot, value in slots.items()]
-        return [attributes, *slots.values()]
+    def held(self) -> Iterator[object]:
+        """Yield what the containers that have changed since then held."""
+        for container, saved in self._dicts:
+            yield from () if _same(container.values(), saved.values()) else saved.values()
+        for container, items in self._sequences:
+            yield from () if _same(container, items) else items
+        yield from (value for binding, value in self._bindings if binding.get() is not value)
 
-    def _save_tensor(self, tensor: Tensor) -> Iterable[object]:
-        self.tensors.append(tensor)
-        plain = tensor.layout == torch.strided and not (tensor.is_meta or nn.parameter.is_lazy(tensor))
-        if plain and not self._data and id(tensor) not in self._unsaved:
-            self._values.append(_SavedTensor(tensor))
-        return ()
+    def changed(self) -> bool:
+        """Say whether any container or name holds something else."""
+        return any(self._empty) or any(True for _ in self.held())
 
-    def _save_array(self, array: np.ndarray) -> Iterable[object]:
-        if self._data or not array.flags.writeable or isinstance(array, np.memmap):
-            return self._save_opaque(array)
-        self._undo.append(partial(np.copyto, array, array.copy()))
-        return ()
-
-    def _save_generator(self, generator: object) -> Iterable[object]:
-        get_state, set_state = next(access for cls, access in _GENERATORS.items() if isinstance(generator, cls))
-        self._undo.append(partial(set_state, generator, get_state(generator)))
-        return ()
-
-    def _save_iterator(self, iterator: Iterator[Any]) -> Iterable[object]:
-        self.iterators.append(iterator)
-        return self._save_opaque(iterator)
-
-    def _save_opaque(self, item: object) -> Iterable[object]:
-        self.unsearched.append(item)
-        return ()
-
-    def slots_holding(self, ids: Collection[int]) -> list[tuple[Any, Any, int]]:
-        """Return (container, key, id) for each attribute, dict entry or list entry that holds one of the objects."""
-        entries: list[tuple[Any, Any]] = [(container, saved.items()) for container, saved in self._dicts]
-        entries += [
-            (container, enumerate(saved)) for container, saved in self._sequences if isinstance(container, list)
-        ]
-        return [(container, key, id(value)) for container, items in entries for key, value in items if id(value) in ids]
-
-    def restore(self, thorough: bool = True) -> None:
-        """Put everything back. Unless `thorough`, only tensors that are known to have been written are compared."""
+    def restore(self, additions: bool = True) -> None:
+        """Put everything back, touching only what differs. Without `additions`, the Trainer's new attributes stay."""
         for container in filter(None, self._empty):
             container.clear()
         for container, saved in self._dicts:
-            if len(container) != len(saved) or not all(map(is_, container, saved)):
-                container.clear()
-            elif all(map(is_, container.values(), saved.values())):
-                continue
-            for key, value in saved.items():
-                container[key] = value
+            if not (_same(container, saved) and _same(container.values(), saved.values())):
+                _restore_dict(container, saved)
         for container, items in self._sequences:
-            if len(container) != len(items) or not all(map(is_, container, items)):
+            if not _same(container, items):
                 container.clear()
                 (container.update if isinstance(container, set) else container.extend)(items)
-        for tensor in self._values:
-            tensor.restore(thorough)
-        for undo in self._undo:
-            undo()
+        for attributes, keys in self._keys if additions else ():
+            for key in attributes.keys() - keys:
+                del attributes[key]
+        for binding, value in self._bindings:
+            if binding.get() is not value:
+                binding.set(value)
+
+
+def _restore_dict(container: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    for key in container.keys() - saved.keys():
+        del container[key]
+    if list(container) != list(saved):
+        container.clear()
+    for key, value in saved.items():
+        if key not in container or container[key] is not value:
+            container[key] = value
+
+
+def _mark(item: Any) -> object:
+    """Return what shows a change to something that cannot be saved."""
+    if isinstance(item, Tensor | np.ndarray):
+        return str(internals.version_of(item)) if isinstance(item, Tensor) else None
+    with suppress(TypeError):
+        return zlib.crc32(item)
+    sized = (list, dict, set, tuple)
+    return [(id(value), len(value) if isinstance(value, sized) else 0) for value in vars(item).values()]
+
+
+class Snapshot:
+    """The state that code starting in the methods `entries` can reach from `roots`.
+
+    Args:
+        unsaved: ids of tensors whose values the caller saves itself, or does without.
+    """
+
+    def __init__(self, roots: Iterable[object], entries: Collection[str] = (), unsaved: Collection[int] = ()) -> None:
+        self.reach = reach = Reach(roots, entries)
+        self.structure = Structure(reach)
+        self.generators = SavedGenerators(reach.generators)
+        tensors = [tensor for tensor in reach.tensors if id(tensor) not in unsaved and has_values(tensor)]
+        self._values: list[_SavedTensor | _SavedArray] = [*map(_SavedTensor, tensors), *map(_SavedArray, reach.arrays)]
+        self._marks = [(item, _mark(item)) for item in reach.guarded]
+
+    def from_now(self) -> "Snapshot":
+        """Return a snapshot that has the same values, and the structure as it now stands."""
+        later = copy.copy(self)
+        later.structure = Structure(self.reach)
+        return later
+
+    def replace(self, stand_ins: dict[int, Any]) -> None:
+        """Put stand-ins, given by the id of the original, in every attribute, entry and variable that holds one."""
+        for container in filter(None, self.reach.containers if stand_ins else ()):
+            if isinstance(container, dict | list):
+                for key, value in list(container.items() if isinstance(container, dict) else enumerate(container)):
+                    if id(value) in stand_ins:
+                        container[key] = stand_ins[id(value)]
+        for binding in self.reach.bindings:
+            if id(binding.get()) in stand_ins:
+                binding.set(stand_ins[id(binding.get())])
+
+    def changed(self) -> bool:
+        """Say whether anything but a generator has changed. This waits for the device."""
+        return self.structure.changed() or any(value.changed() for value in self._values)
+
+    def restore_values(self, thorough: bool = True) -> None:
+        """Put back the values of arrays. Unless `thorough`, only those known to have been written are."""
+        for value in self._values:
+            value.restore(thorough)
+
+    def restore(self, thorough: bool = True) -> None:
+        """Put everything back."""
+        self.structure.restore()
+        self.restore_values(thorough)
+        self.generators.restore()
+
+    def unrestorable(self) -> str | None:
+        """Describe something that has changed since, and that `restore` cannot put back."""
+        for item, mark in self._marks:
+            if _mark(item) != mark:
+                if isinstance(item, Tensor):
+                    return f"a tensor of shape {tuple(item.shape)} outside the module, which is too large to copy"
+                return f"a {type(item).__name__}, which may be shared with another thread or process"
+        return None
+
+
+class SavedBuffers:
+    """Copies of a module's buffers, such as BatchNorm's statistics, taken before an update's first batch."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._saved = [
+            (holder, name, buffer.detach().clone())
+            for holder, name, buffer in internals.buffer_slots(module)
+            if has_values(buffer)
+        ]
+
+    def changed(self) -> list[tuple[Tensor, Tensor]]:
+        """Pair each buffer that has changed with its saved value. One of another shape is a cache, and is left."""
+        current = [(holder[name] if name in holder else None, value) for holder, name, value in self._saved]  # noqa: SIM401
+        pairs = [
+            (storage_of(now), storage_of(old)) for now, old in current if now is not None and now.shape == old.shape
+        ]
+        return [(now, old) for now, old in pairs if not same_bits(now, old)]
+
+
+def load(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Write values into the tensors that they are paired with."""
+    with torch.inference_mode():
+        for tensor, value in pairs:
+            tensor.copy_(value)

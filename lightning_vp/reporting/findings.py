@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_vp.core.rate_function import RateFunction
-from lightning_vp.reporting.reading import Curve, band_tags
+from lightning_vp.reporting.reading import NOISE_SCALE, Curve, band_tags
 
 Curves = Mapping[str, Curve]
 
@@ -59,12 +59,12 @@ def memorisation(curves: Curves, gap: Gap, suffix: str) -> list[str]:
     return [f"There is no sign of memorisation: {evidence}."]
 
 
-def sharpness(curves: Curves) -> list[str]:
-    """Give each schedule's last sharpness, and a trend only where the 95% bands are apart."""
+def sharpness(curves: Curves, step: int) -> list[str]:
+    """Give each schedule's sharpness at the final `step`, and a trend only where the 95% bands are apart."""
     sentences = []
     for tag, curve in curves.items():
         names = band_tags(tag)
-        if not tag.startswith("vp_sharpness/") or names is None or names[0] not in curves or tag.endswith("/stderr"):
+        if not tag.startswith("vp_sharpness/") or names is None or names[0] not in curves or curve.steps[-1] != step:
             continue
         lower, upper = (curves[name].values for name in names)
         if len(lower) != len(curve.steps) or len(upper) != len(curve.steps):
@@ -81,9 +81,10 @@ def sharpness(curves: Curves) -> list[str]:
     return sentences
 
 
-def bound(curves: Curves) -> list[str]:
-    """Give the last bound of the first schedule that has one."""
-    name = next((tag.removeprefix("vp_bound/") for tag in curves if tag.startswith("vp_bound/")), None)
+def bound(curves: Curves, step: int) -> list[str]:
+    """Give the bound at the final `step`, for the first schedule that has one."""
+    current = (tag for tag in curves if tag.startswith("vp_bound/") and curves[tag].steps[-1] == step)
+    name = next((tag.removeprefix("vp_bound/") for tag in current), None)
     if name is None:
         return []
     if not (_last(curves, f"vp_information/{name}") or 0) > 0:
@@ -126,11 +127,19 @@ def bad_batches(
     return [f"{'Some data looks bad' if bad else 'There is no clear sign of bad data'}: {evidence}.{advice}"]
 
 
-def others(curves: Curves) -> list[str]:
-    """Report the noise scale and the skips."""
+def others(curves: Curves, step: int) -> list[str]:
+    """Report the noise scale, if there is one from `step`, at which gradients were last measured, and the skips."""
     sentences = []
-    if (scale := _last(curves, "vp_gradient/noise_scale")) is not None:
-        sentences.append(f"The gradient noise scale is roughly {_rounded(scale)} samples. It has no error bar.")
+    if (scale := _last(curves, NOISE_SCALE, step)) is not None:
+        lower, upper = (_rounded(_last(curves, tag) or math.inf) for tag in band_tags(NOISE_SCALE) or ())
+        sentences.append(
+            f"At step {step:,} the gradient noise scale is {_rounded(scale)} samples (95%: {lower} to {upper})."
+        )
+    elif (least := _last(curves, f"{NOISE_SCALE}/at_least", step)) is not None:
+        sentences.append(
+            f"At step {step:,} the gradient noise scale is at least {_rounded(least)} samples: the mean gradient is "
+            "lost in noise."
+        )
     if (count := _last(curves, "vp_skip/count")) is not None:
         sentences.append(f"SkipSGD found {int(count):,} updates abnormal.")
     return sentences

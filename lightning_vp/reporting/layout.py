@@ -29,7 +29,8 @@ _QUESTIONS = {
         "Information": (f"vp_information/{_SCHEDULE}(/sgd_proxy)?", False),
     },
     "5. How noisy is the gradient?": {
-        "Noise scale, in samples": ("vp_gradient/noise_scale", False),
+        "Noise scale, in samples": ("vp_gradient/noise_scale", True),
+        "Lower limit of the noise scale, where no more is known": ("vp_gradient/noise_scale/at_least", False),
         "Deviation from the held-out gradient": (f"vp_deviation/{_SCHEDULE}/debiased", False),
     },
     "6. What does it cost?": {"Share of the wall time": ("vp_overhead/fraction", False)},

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _BANDED = ("vp_sharpness/", "vp_penalty/", "vp_output_sensitivity/", "vp_sensitivity/", "vp_curvature/")
+NOISE_SCALE = "vp_gradient/noise_scale"
 
 
 class Curve(NamedTuple):
@@ -17,7 +18,8 @@ class Curve(NamedTuple):
 
 def band_tags(tag: str) -> tuple[str, str] | None:
     """Return the tags of the edges of `tag`'s 95% band, if it has one."""
-    if not tag.startswith(_BANDED) or "/ref" in tag or "/debiased" in tag:
+    variants = {"ref", "debiased", "stderr", "at_least"} & set(tag.split("/")[2:])
+    if variants or not tag.startswith((*_BANDED, NOISE_SCALE)):
         return None
     return f"vp_bands/{tag.removeprefix('vp_')}/lower", f"vp_bands/{tag.removeprefix('vp_')}/upper"
 

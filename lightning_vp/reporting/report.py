@@ -1,7 +1,7 @@
 """Everything that one fit shows its user."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import fsspec
@@ -25,10 +25,10 @@ class Report:
         summary: the short run card, once the fit has ended.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, intact: Callable[[], bool]) -> None:
         self._trainer = trainer
         self.writer = Writer(trainer)
-        self.card = RunCard(speaks=trainer.is_global_zero)
+        self.card = RunCard(trainer.is_global_zero, intact)
         self.progress = Progress(trainer)
         self.losses: dict[str, Gap] = {}
         self.watch_threshold: float | None = None
@@ -96,7 +96,8 @@ class Report:
         found = [line for suffix, gap in self.losses.items() for line in findings.memorisation(curves, gap, suffix)]
         for suffix, gap in self.losses.items():
             found += findings.bad_batches(curves, omitted, gap, suffix, step, self.watch_threshold)
-        found += findings.bound(curves) + findings.sharpness(curves) + findings.others(curves)
+        found += findings.bound(curves, step) + findings.sharpness(curves, step)
+        found += findings.others(curves, self.writer.latest.get("vp_gradient/norm", (-1, 0.0))[0])
         self.card.facts["Cost"] = f"{overhead:.1%} of the wall time"
         card = self.card.markdown(found)
         self.writer.text("vp_run_card", card, step)

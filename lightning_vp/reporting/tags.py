@@ -40,7 +40,8 @@ CATALOGUE = [
     ),
     *_family(
         "vp_deviation/<s>[/ref][/debiased] vp_fluctuation/<s>[/ref] vp_sensitivity/<s>[/ref][/debiased] "
-        "vp_sensitivity/<s>/realised vp_gradient/norm vp_gradient/noise_scale vp_information/<s>[/sgd_proxy] "
+        "vp_sensitivity/<s>/realised vp_gradient/norm vp_gradient/noise_scale[/at_least] "
+        "vp_information/<s>[/sgd_proxy] "
         "vp_layer_deviation/<s>/<layer> vp_layer_sensitivity/<s>/<layer> vp_layer_trace/<s>/<layer>",
         _GRADIENT,
     ),

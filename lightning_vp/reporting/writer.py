@@ -1,5 +1,6 @@
 """Sends finished numbers to the Trainer's loggers. Nothing else leaves the device."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,8 @@ from torch import Tensor
 from lightning_vp.core.estimate import Estimate
 from lightning_vp.reporting.reading import Curve, band_tags
 
-Figure = Tensor | float | Estimate
+#: None stands for a figure that was measured and has no value this time. A monitor sees it as NaN.
+Figure = Tensor | float | Estimate | None
 _BINS = 60
 _LARGEST = torch.finfo(torch.float32).max  # TensorBoard stores anything larger as inf
 
@@ -20,7 +22,7 @@ def _numbers(figures: Mapping[str, Figure]) -> dict[str, float]:
     """Expand estimates into their tags, and fetch all values in one transfer."""
     flat: dict[str, Tensor | float] = {}
     for tag, figure in figures.items():
-        flat[tag] = figure.value if isinstance(figure, Estimate) else figure
+        flat[tag] = figure.value if isinstance(figure, Estimate) else math.nan if figure is None else figure
         if isinstance(figure, Estimate) and (stderr := figure.stderr) is not None:
             flat[f"{tag}/stderr"] = stderr
             if (names := band_tags(tag)) and (width := figure.half_width) is not None:
@@ -76,7 +78,7 @@ class Writer:
                 curve = self.curves.setdefault(tag, Curve([], []))
                 curve.steps.append(step)
                 curve.values.append(value)
-            else:
+            elif figures.get(tag, value) is not None:
                 self.omitted[tag] += 1
         if fresh and self._trainer.is_global_zero:
             for logger in self._trainer.loggers:
