@@ -1,6 +1,7 @@
 """Loggers, monitors, the Tuner, several optimizers and repeated calls to one Trainer."""
 
 import csv
+import math
 import pickle
 from functools import partial
 from pathlib import Path
@@ -79,9 +80,8 @@ def test_any_tag_can_be_monitored_and_is_fresh_at_each_check(fit, cadence):
         assert list(monitor.seen) == steps
         if not monitor.monitor.startswith(("vp_summary", "vp_inf", "vp_bound", "vp_overhead", "vp_gradient/noise")):
             lag = 0 if family_of(monitor.monitor).at_rest else 1  # a figure of the update comes from the last one
-            assert monitor.seen == pytest.approx({t: dense[monitor.monitor][t - lag] for t in steps}, rel=1e-6), (
-                monitor.monitor
-            )
+            expected = {t: dense[monitor.monitor].get(t - lag, math.nan) for t in steps}
+            assert monitor.seen == pytest.approx(expected, rel=1e-6, nan_ok=True), monitor.monitor
 
 
 def test_model_checkpoint_keeps_the_weights_that_scored_best(fit, tmp_path):

@@ -16,6 +16,14 @@ from lightning_vp.probing.pieces import Piece
 if TYPE_CHECKING:
     from lightning_vp.callbacks.trajectory import Trajectory
 
+_TERMS = ("loss", "inverse_rate", "abnormality")
+_BY_SET = ("distance_to_heldout", "cosine_to_heldout", "inverse_rate_share", *(f"norm/{term}" for term in _TERMS))
+#: These have no value before anything has been trained on, or where α is infinite.
+_TAGS = [
+    *(f"vp_decomposition/{role}/{name}" for role in ("batch", "dataset") for name in _BY_SET),
+    *(f"vp_decomposition/cosine/{term}" for term in _TERMS),
+]
+
 
 class GradientDecomposition(Diagnostic):
     """Splits ∇L̂ = ∇L − ∇I⁻¹(α) − (dI⁻¹/ds)·∇α [11, 12], for the batch and for the training set, in eval mode.
@@ -65,6 +73,7 @@ class _DecompositionMeter(Meter):
         scores = moment.scores(self._probe, heldout)
         expected = self._gradient(moment, heldout)
         figures["vp_decomposition/heldout/norm"] = expected_norm = norm(expected)
+        figures |= dict.fromkeys(_TAGS)
         terms = []
         for role, pieces in sets.items():
             if not (pieces and moment.scores(self._probe, pieces, by_sample=False).pieces):
@@ -76,14 +85,10 @@ class _DecompositionMeter(Meter):
             split = decompose(
                 rate, loss, gradient, expected, partial(moment.passes(self._probe).weighted_gradient, scores)
             )
-            figures |= dict.fromkeys(
-                f"{tag}/{name}" for name in ("norm/inverse_rate", "norm/abnormality", "inverse_rate_share")
-            )
             terms.append(vars(split) if split else {"loss": gradient})
             figures |= {f"{tag}/norm/{name}": norm(term) for name, term in terms[-1].items()}
             if split:
                 figures[f"{tag}/inverse_rate_share"] = norm(split.inverse_rate) / expected_norm
         if len(terms) == 2:
-            figures |= dict.fromkeys(f"vp_decomposition/cosine/{name}" for name in ("inverse_rate", "abnormality"))
             for name in sorted(terms[0].keys() & terms[1].keys()):  # every rank must reduce in the same order
                 figures[f"vp_decomposition/cosine/{name}"] = self._cosine(terms[0][name], terms[1][name])

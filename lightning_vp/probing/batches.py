@@ -175,8 +175,8 @@ def take(batch: Any, rows: int, indices: Sequence[int]) -> Any:
             return type(leaf)(clone(leaf[index]) for index in indices)
         if (axis := row_axis(leaf, rows)) is None:
             return leaf
-        if isinstance(leaf, Tensor) and leaf.is_sparse:
-            return leaf.index_select(axis, torch.tensor(indices, device=leaf.device))
+        if isinstance(leaf, Tensor):
+            return leaf.index_select(axis, torch.tensor(indices, dtype=torch.long, device=leaf.device))
         return leaf[(slice(None),) * axis + (list(indices),)]
 
     return _map(batch, select, rows)
