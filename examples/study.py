@@ -25,14 +25,14 @@ class Study:
 
     def save(self, name: str, runs: dict[str, vp.Run], tags: list[str]) -> None:
         vp.compare_runs(runs, tags).savefig(self.folder / f"{name}.png")
-        print(f"The figure and the runs are in {self.folder}. To browse them: tensorboard --logdir {self.folder}")
+        print(f"The plot and the runs are in {self.folder}. To browse them: tensorboard --logdir {self.folder}")
 
 
 def start(description: str | None, name: str, argv: list[str] | None) -> Study:
     """Parse the command line and load the data."""
     parser = common.arguments(description)
     parser.add_argument("--quick", action="store_true", help="a few seconds on the digits")
-    parser.add_argument("--out", type=Path, default=Path("lightning_logs", name), help="where runs and figures go")
+    parser.add_argument("--out", type=Path, default=Path("lightning_logs", name), help="where runs and plots go")
     options = parser.parse_args(argv)
     options.out.mkdir(parents=True, exist_ok=True)
     return Study(common.digits() if options.quick else common.fashion_mnist(options.data), options.quick, options.out)

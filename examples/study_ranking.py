@@ -29,7 +29,6 @@ TAGS = {
     "Penalty": "vp_penalty/s",
     "Sharpness": "vp_sharpness/s",
     "Top eigenvalue": "vp_hessian/top_eigenvalue",
-    "Noise scale": "vp_gradient/noise_scale",
 }
 
 

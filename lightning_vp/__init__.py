@@ -8,18 +8,17 @@ their equations.
 from inspect import signature
 from typing import Any
 
-from lightning_vp.callbacks.base import Diagnostic
 from lightning_vp.callbacks.batch_abnormality import BatchAbnormality
 from lightning_vp.callbacks.diagnose import diagnose
 from lightning_vp.callbacks.gradient_decomposition import GradientDecomposition
 from lightning_vp.callbacks.gradient_proxies import GradientProxies
-from lightning_vp.callbacks.meter import SetupError
 from lightning_vp.callbacks.output_sensitivity import OutputSensitivity
 from lightning_vp.callbacks.predictable_covariance import PredictableCovariance
 from lightning_vp.callbacks.skip_sgd import SkipSGD
 from lightning_vp.callbacks.watch import AbnormalBatch, SuspectSample
 from lightning_vp.core.concentration import LossConcentration
 from lightning_vp.core.covariance import Covariance, DenseCovariance, DiagonalCovariance, LowRankCovariance
+from lightning_vp.core.estimate import Estimate
 from lightning_vp.core.rate_function import RateFunction
 from lightning_vp.core.schedules.adaptive import AdamLike, AdaptiveDiagonal, AdaptiveScalar
 from lightning_vp.core.schedules.admissible import Ghost, PrefixObservable
@@ -27,9 +26,16 @@ from lightning_vp.core.schedules.base import Certificate, Schedule, Setting, Upd
 from lightning_vp.core.schedules.curvature_aware import CurvatureAware
 from lightning_vp.core.schedules.fixed import FixedGeometry, Isotropic
 from lightning_vp.core.schedules.low_rank import LowRank
+from lightning_vp.engine.context import Context
+from lightning_vp.engine.diagnostic import Diagnostic
+from lightning_vp.engine.guard import SetupError
+from lightning_vp.engine.meter import Meter
+from lightning_vp.engine.moment import Moment
+from lightning_vp.engine.needs import Needs
 from lightning_vp.reporting.comparison import compare_runs
 from lightning_vp.reporting.reading import Curve, Run, read_run
 from lightning_vp.reporting.run_card import DiagnosticFailure, DiagnosticWarning
+from lightning_vp.reporting.tags import Tag
 
 __all__ = [
     "AbnormalBatch",
@@ -38,6 +44,7 @@ __all__ = [
     "AdaptiveScalar",
     "BatchAbnormality",
     "Certificate",
+    "Context",
     "Covariance",
     "CurvatureAware",
     "Curve",
@@ -46,6 +53,7 @@ __all__ = [
     "DiagnosticFailure",
     "DiagnosticWarning",
     "DiagonalCovariance",
+    "Estimate",
     "FixedGeometry",
     "Ghost",
     "GradientDecomposition",
@@ -54,6 +62,9 @@ __all__ = [
     "LossConcentration",
     "LowRank",
     "LowRankCovariance",
+    "Meter",
+    "Moment",
+    "Needs",
     "OutputSensitivity",
     "PredictableCovariance",
     "PrefixObservable",
@@ -64,6 +75,7 @@ __all__ = [
     "SetupError",
     "SkipSGD",
     "SuspectSample",
+    "Tag",
     "Update",
     "compare_runs",
     "diagnose",

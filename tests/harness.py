@@ -13,8 +13,11 @@ import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 
 import lightning_vp as vp
+from lightning_vp.reporting.tags import Catalogue
 
 QUIET = {"accelerator": "auto", "enable_progress_bar": False, "enable_model_summary": False}
+CALLBACKS = (*map(type, vp.diagnostics()), vp.GradientDecomposition, vp.SkipSGD)
+CATALOGUE = Catalogue(tag for callback in CALLBACKS for tag in callback.tags)
 
 
 def seed_all(seed):

@@ -208,6 +208,14 @@ def test_steps_that_need_full_or_even_batches(fit, recwarn, loss, val_drops):
         )
 
 
+@pytest.mark.parametrize("loss", [cross_entropy, only_full])
+def test_held_out_data_of_one_full_batch(fit, loss):
+    data = (DataLoader(blobs(count, count), 18, drop_last=True) for count in (54, 20))
+    tags = fit(Model(mlp(), loss), vp.diagnostics(), *data, max_epochs=1).tags
+    assert "vp_deviation/isotropic" in tags
+    assert ("vp_deviation/isotropic/debiased" in tags) == (loss is cross_entropy)
+
+
 @pytest.mark.parametrize("rule", ["by content", "by index"])
 def test_a_step_that_sometimes_returns_none(fit, recwarn, rule):
     class Skips(Model):

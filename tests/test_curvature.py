@@ -33,9 +33,9 @@ def dense_hessian(net, data):
     return torch.autograd.functional.hessian(loss, torch.cat([p.detach().reshape(-1) for p in parameters])).numpy()
 
 
-def within_error(result, tag, expected, step=None):
-    step = max(result[tag]) if step is None else step
-    return abs(result[tag][step] - expected) <= 4 * result[f"{tag}/stderr"][step] + 1e-5 * abs(expected)
+def within_error(result, tag, expected, cap):
+    """Within four of its standard errors, and within `cap` however large the code says that those are."""
+    return abs(result.last(tag) - expected) <= min(4 * result.last(f"{tag}/stderr"), cap)
 
 
 def test_on_a_quadratic_minus_two_delta_is_the_curvature_for_every_family(fit):
@@ -71,21 +71,24 @@ def test_on_a_quadratic_minus_two_delta_is_the_curvature_for_every_family(fit):
 def test_an_indefinite_hessian_and_its_layers(fit):
     """Maximising the cross-entropy makes the trace negative."""
     module = Model(mlp(4), lambda module, batch: -F.cross_entropy(module.net(batch[0]), batch[1]))
+    module.make_optimizer = lambda module: torch.optim.SGD(module.parameters(), lr=0.01)
     callbacks = [
         vp.PredictableCovariance({"s": vp.Isotropic(0.5)}),
         vp.GradientProxies(by_layer=True, every_n_steps=100),
-        vp.OutputSensitivity(curvature=True, draws=50, every_n_steps=100, train_samples=96),
+        vp.OutputSensitivity(curvature=True, draws=400, every_n_steps=100, train_samples=96),
     ]
     result = fit(module, callbacks, *blob_loaders(batch_size=24), max_steps=4)
     train, heldout = (-dense_hessian(module.net, blobs(*data)) for data in ((96, 1), (128, 2)))  # Σ_{1:t} = I
     eigenvalues = np.linalg.eigvalsh(train)
+    cap = 4 * np.sqrt(2 * np.sum(train**2) / 400)  # four of Hutchinson's standard errors, with a whole pass a draw
     assert eigenvalues[0] < 0 < eigenvalues[-1]
+    assert cap < -0.5 * np.trace(train)
     assert result.last("vp_curvature/s/train") < 0
-    assert within_error(result, "vp_curvature/s/train", np.trace(train))
-    assert within_error(result, "vp_curvature/s/heldout", np.trace(heldout))
-    assert within_error(result, "vp_curvature/s/mismatch", np.trace(heldout - train))
-    assert within_error(result, "vp_layer_curvature/s/net.0", np.trace(train[:36, :36]))
-    assert within_error(result, "vp_layer_curvature/s/net.2", np.trace(train[36:, 36:]))
+    assert within_error(result, "vp_curvature/s/train", np.trace(train), cap)
+    assert within_error(result, "vp_curvature/s/heldout", np.trace(heldout), cap)
+    assert within_error(result, "vp_curvature/s/mismatch", np.trace(heldout - train), cap)
+    assert within_error(result, "vp_layer_curvature/s/net.0", np.trace(train[:36, :36]), cap)
+    assert within_error(result, "vp_layer_curvature/s/net.2", np.trace(train[36:, 36:]), cap)
     layers = result.last("vp_layer_curvature/s/net.0") + result.last("vp_layer_curvature/s/net.2")
     assert layers == pytest.approx(result.last("vp_curvature/s/train"), rel=1e-5)
     assert result.last("vp_hessian/top_eigenvalue") == pytest.approx(eigenvalues[0], rel=1e-4)
@@ -181,7 +184,7 @@ def test_layer_shares_in_a_dense_geometry(fit):
     for layer, rows in (("net.slope", slice(5)), ("net.offset", slice(5, 6))):
         assert result.last(f"vp_layer_deviation/s/{layer}") == pytest.approx(deviation[rows].sum(), rel=1e-4)
         assert result.last(f"vp_layer_trace/s/{layer}") == pytest.approx(2 * np.diag(sigma)[rows].sum(), rel=1e-5)
-        assert within_error(result, f"vp_layer_sensitivity/s/{layer}", sensitivity[rows].sum())
+        assert within_error(result, f"vp_layer_sensitivity/s/{layer}", sensitivity[rows].sum(), 0.1 * sensitivity.sum())
     for figure in ("deviation", "sensitivity"):
         shares = sum(result.last(f"vp_layer_{figure}/s/net.{layer}") for layer in ("slope", "offset"))
         assert shares == pytest.approx(result.last(f"vp_{figure}/s"), rel=1e-5)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import lightning_vp as vp
-from lightning_vp.reporting.tags import CATALOGUE, family_of
+from tests.harness import CATALOGUE
 from tests.models import Model, blob_loaders, blobs, mlp, poisoned
 from tests.setups import SETUPS
 
@@ -31,9 +31,22 @@ def test_examples_run_without_leaving_anything_out(page, code, tmp_path, monkeyp
     assert not [warning for warning in recwarn if issubclass(warning.category, vp.DiagnosticWarning)]
 
 
+def spelled_out(patterns):
+    """The tags with each optional part present and absent, and with each data set."""
+    found = []
+    for pattern in patterns:
+        if choice := re.search(r"\[(.*?)\]|<set>", pattern):
+            parts = ("", choice[1]) if choice[1] else ("batch", "dataset")
+            found += spelled_out(pattern.replace(choice[0], part, 1) for part in parts)
+        else:
+            found.append(pattern)
+    return sorted(found)
+
+
 def test_the_tag_reference_is_the_catalogue_and_the_catalogue_is_what_fits_log(fit):
     rows = [line.split("|")[1] for line in TEXT["tags.md"].splitlines() if line.startswith("| `vp_")]
-    assert sorted(re.findall("`(.*?)`", " ".join(rows))) == sorted(family.pattern for family in CATALOGUE)
+    families = CATALOGUE.families
+    assert spelled_out(re.findall("`(.*?)`", " ".join(rows))) == spelled_out(family.pattern for family in families)
     callbacks = [
         vp.PredictableCovariance({"s": vp.PrefixObservable()}),
         vp.GradientProxies(by_layer=True),
@@ -45,8 +58,11 @@ def test_the_tag_reference_is_the_catalogue_and_the_catalogue_is_what_fits_log(f
     loaders = DataLoader(blobs(64, 1, spread=3.0), 16), DataLoader(blobs(256, 2, spread=3.0), 64)
     logged = fit(Model(mlp(64)), callbacks, *loaders, max_steps=200, limit_val_batches=0).tags
     loaders = DataLoader(poisoned(blobs(320, 1), 16, [19], count=6), 16), blob_loaders()[1]
-    logged |= fit(Model(mlp()), [vp.BatchAbnormality(watch=True)], *loaders, max_epochs=1).tags
-    assert {family_of(tag) for tag in logged if re.match("vp_(?!bands)", tag)} == set(CATALOGUE)
+    logged |= fit(Model(mlp()), vp.diagnostics(watch=True), *loaders, max_epochs=1).tags
+    ours = [tag for tag in logged if re.match("vp_(?!bands)", tag)]
+    assert [tag for tag in ours if not any(family.covers(tag) for family in families)] == []
+    unseen = [family.pattern for family in families if not any(map(family.matches, ours))]
+    assert unseen == []
 
 
 def test_the_equations_name_code_that_exists():

@@ -1,4 +1,5 @@
 import importlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -28,4 +29,5 @@ def test_each_study_in_quick_mode(name, tmp_path, capsys):
     importlib.import_module(f"examples.study_{name}").main(["--quick", "--out", str(tmp_path)])
     table = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
     assert any(STUDIES[name] in line for line in table)
+    assert not re.search(r"\b(nan|inf)\b", "\n".join(table), re.IGNORECASE)
     assert list(tmp_path.glob("*/events.out.tfevents.*"))

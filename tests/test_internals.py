@@ -67,11 +67,11 @@ def test_the_running_sample_order(fit, options):
     assert all(during_batches(fit, check, Model(mlp()), DataLoader(data, 4, **options), max_epochs=2))
 
 
-def test_skipping_hooks(fit):
+def test_lightning_passes_over_a_hook_that_is_none(fit):
     calls = []
     callback = type("Hook", (L.Callback,), {"on_after_backward": lambda *args: calls.append(1)})()
-    for skipped, expected in ((True, []), (False, [1])):
-        internals.skip_hooks(callback, ["on_after_backward"], skipped)
+    for hooks, expected in (({"on_after_backward": None}, []), ({}, [1])):
+        callback.__dict__ = hooks
         fit(Model(mlp()), [callback], *blob_loaders(), max_steps=1)
         assert calls == expected
 

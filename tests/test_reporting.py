@@ -18,7 +18,7 @@ from lightning_vp.reporting.layout import layout_for
 from lightning_vp.reporting.run_card import as_text
 from lightning_vp.reporting.writer import Writer
 from tests import algebra
-from tests.harness import assert_identical
+from tests.harness import CATALOGUE, assert_identical
 from tests.models import Model, blob_loaders, blobs, least_squares, mlp, poisoned, regression
 
 DEFAULT_FIGURES = {
@@ -65,7 +65,7 @@ def test_optional_figures_and_names_that_look_like_markup(fit):
     html = markdown.markdown(result.card, extensions=["tables"])
     assert not re.search("<(i|em|a) ?", html)
     assert f"Schedule {as_text(ODD_NAME)}" in result.card
-    kind, patterns = layout_for(result.tags)["2. Is the minimum sharp?"]["Sharpness"]
+    kind, patterns = layout_for(CATALOGUE, result.tags)["2. Is the minimum sharp?"]["Sharpness"]
     matched = {tag for tag in result.tags for pattern in patterns if re.match(pattern, tag)}
     assert (kind, matched) == ("Multiline", {f"vp_sharpness/{ODD_NAME}", f"vp_sharpness/{ODD_NAME}_x2"})
 
@@ -81,7 +81,7 @@ def test_another_logger_gets_files(fit, tmp_path):
 @pytest.mark.parametrize("values", [[], [math.nan], [math.inf, 1.0], [2.0, 2.0], [1e300]])
 def test_histograms_of_unusable_input(fit, values):
     result = fit(Model(mlp()), [], *blob_loaders(), max_steps=1)
-    Writer(result.trainer).histogram("h", torch.tensor(values, dtype=torch.float64), 0)
+    Writer(result.trainer, CATALOGUE).histogram("h", torch.tensor(values, dtype=torch.float64), 0)
     result.trainer.logger.finalize("success")
     finite = sum(abs(value) < 1e38 for value in values)
     assert events(result).Tags()["histograms"] == ["h"] * bool(finite)
@@ -110,7 +110,7 @@ def test_bad_data_is_claimed_only_beyond_chance(count, least, bad):
     curves, omitted = {"vp_watch/count": vp.Curve([0], [count])}, {"vp_watch/log10_p": least == -math.inf}
     if least and math.isfinite(least):
         curves["vp_watch/log10_p"] = vp.Curve([0], [least])
-    (sentence,) = findings.bad_batches(curves, omitted, gap, "", 10_000, 1e-3)
+    (sentence,) = findings.bad_batches(curves, omitted.get, gap, 10_000, 1e-3)
     assert sentence.startswith("Some data looks bad") == bad
 
 
@@ -124,7 +124,7 @@ def test_memorised_batches_are_not_shown_as_bad_data(fit):
     loaders = DataLoader(blobs(64, 1, spread=3.0), 32), DataLoader(blobs(256, 2, spread=3.0), 64)
     result = fit(Model(mlp(64)), vp.diagnostics(every_n_steps=60), *loaders, max_steps=300, limit_val_batches=0)
     assert result.last("vp_abnormality/log10_p") < -3
-    ((_, (pattern,)),) = layout_for(result.tags)["3. Is the data bad?"].values()
+    ((_, (pattern,)),) = layout_for(CATALOGUE, result.tags)["3. Is the data bad?"].values()
     (shown,) = (tag for tag in result.tags if re.match(pattern, tag))
     assert min(result[shown].values()) > -1
     assert "no clear sign of bad data: 0 of 5 measured batches" in result.card
@@ -167,8 +167,10 @@ def test_diagnosing_a_module_without_fitting_it():
     expected = algebra.abnormality(heldout.losses(weights), train.losses(weights).mean())
     assert figures["vp_abnormality/dataset"] == pytest.approx(expected, rel=1e-5)
     assert figures["vp_hessian/top_eigenvalue"] == pytest.approx(np.linalg.eigvalsh(train.hessian)[-1], rel=1e-4)
-    error = 4 * figures["vp_curvature/isotropic/train/stderr"]
+    # Hutchinson's variance is twice the squared off-diagonal of each batch's Hessian, which is about 30/16 here.
+    error = 4 * 0.01 * math.sqrt(2 * 30 / 16 / (4 * 30))
     assert figures["vp_curvature/isotropic/train"] == pytest.approx(0.01 * train.hessian.trace(), abs=error)
+    assert 0 < figures["vp_curvature/isotropic/train/stderr"] < error / 2
 
 
 def test_diagnosing_inside_inference_mode():

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 import lightning_vp as vp
-from lightning_vp.callbacks import checkpoint
+from lightning_vp.engine import checkpoint
 from tests.harness import assert_identical, run_fit
 from tests.models import Model, blob_loaders, blobs, mlp, poisoned
 

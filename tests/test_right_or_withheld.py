@@ -150,7 +150,7 @@ def test_skip_sgd_judges_nothing_against_a_leak(fit):
 
     with pytest.warns(vp.DiagnosticWarning, match="shares samples|could not judge"):
         assert run().last("vp_skip/count") == 0  # the copies come at the end of the epoch
-    with pytest.raises(vp.SetupError, match=r"`SkipSGD` cannot judge.*shares samples"):
+    with pytest.raises(vp.SetupError, match=r"`SkipSGD` cannot work here.*shares samples"):
         run(sampler=list(range(512))[::-1])
 
 

@@ -1,6 +1,6 @@
 """Every row of the support table: training is bit-identical, and the figures are there, finite and right."""
 
-import math
+import re
 import warnings
 
 import numpy as np
@@ -81,7 +81,8 @@ def test_setup(fit, name):
     assert_identical(plain.training_state(), result.training_state())
     for tag in EXPECTED.split():
         assert (tag in result.tags) != tag.startswith(setup.absent), tag
-    assert all(math.isfinite(value) for values in result.ours().values() for value in values.values())
+    # The writer drops what is not finite. Only α may be, for a batch whose loss lies beyond all sixteen held-out ones.
+    assert not re.search(r"not finite.*vp_(?!abnormality)", result.card)
 
     step = max(result["vp_deviation/s"])
     gradient = recorder.gradients[step]

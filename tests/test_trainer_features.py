@@ -17,8 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_vp as vp
-from lightning_vp.reporting.tags import family_of
-from tests.harness import QUIET, Recorder, assert_identical, fit_with_and_without, seed_all, spy
+from tests.harness import CATALOGUE, QUIET, Recorder, assert_identical, fit_with_and_without, seed_all, spy
 from tests.models import Model, Stream, blob_loaders, blobs, cross_entropy, mlp
 from tests.setups import SETUPS, Manual, Unfreezes, per_sample, trainable_only
 
@@ -79,7 +78,8 @@ def test_any_tag_can_be_monitored_and_is_fresh_at_each_check(fit, cadence):
     for monitor in monitors:
         assert list(monitor.seen) == steps
         if not monitor.monitor.startswith(("vp_summary", "vp_inf", "vp_bound", "vp_overhead", "vp_gradient/noise")):
-            lag = 0 if family_of(monitor.monitor).at_rest else 1  # a figure of the update comes from the last one
+            family = next(family for family in CATALOGUE.families if family.covers(monitor.monitor))
+            lag = family.at_update and not family.with_weights_of  # a figure of the update comes from the last one
             expected = {t: dense[monitor.monitor].get(t - lag, math.nan) for t in steps}
             assert monitor.seen == pytest.approx(expected, rel=1e-6, nan_ok=True), monitor.monitor
 

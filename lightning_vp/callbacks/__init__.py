@@ -1,1 +1,1 @@
-"""The callbacks, which hold settings only, and the per-fit objects that do their work in one fixed order."""
+"""The six callbacks, and the parts that belong to them."""

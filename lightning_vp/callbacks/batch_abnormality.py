@@ -3,27 +3,33 @@
 import dataclasses
 import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
+from matplotlib.figure import Figure as Plot
 from torch import Tensor
 
-from lightning_vp.callbacks.base import Diagnostic
-from lightning_vp.callbacks.inputs import Sample, note_if_unsplit
-from lightning_vp.callbacks.meter import FORWARD, Meter, SetupError
-from lightning_vp.callbacks.moment import Moment
 from lightning_vp.callbacks.pipeline_check import DIFFERENT, PipelineCheck
 from lightning_vp.callbacks.watch import AbnormalBatch, Watch
 from lightning_vp.core import checks
 from lightning_vp.core.onset import OnsetDetector
 from lightning_vp.core.rate_function import RateFunction
+from lightning_vp.engine.context import Context
+from lightning_vp.engine.diagnostic import Diagnostic
+from lightning_vp.engine.guard import SetupError
+from lightning_vp.engine.meter import FORWARD, Meter
+from lightning_vp.engine.moment import Moment
+from lightning_vp.engine.needs import Needs
 from lightning_vp.probing.pieces import count_of
+from lightning_vp.reporting import findings, plots
 from lightning_vp.reporting.findings import Gap
-
-if TYPE_CHECKING:
-    from lightning_vp.callbacks.trajectory import Trajectory
+from lightning_vp.reporting.reading import Curve
+from lightning_vp.reporting.tags import BAD_DATA, MEMORISING, Tag, tags
 
 _LN10 = math.log(10)
+_ALPHA = MEMORISING, "Abnormality (above 0: memorised)"
+_CHANCE = BAD_DATA, "Chance of so high a loss, log10 (below -3: bad)"
 
 
 class BatchAbnormality(Diagnostic):
@@ -49,11 +55,24 @@ class BatchAbnormality(Diagnostic):
     """
 
     turn = 3
+    tags = (
+        *(Tag(f"vp_loss/{role}", chart=(MEMORISING, "Held-out and training loss")) for role in ("heldout", "train")),
+        Tag("vp_abnormality/dataset", chart=_ALPHA),
+        Tag("vp_abnormality/batch", at_update=True, chart=_ALPHA),
+        Tag("vp_abnormality/onset", chart=(MEMORISING, "Step at which memorisation set in")),
+        *(Tag(tag, at_update=True, chart=_CHANCE) for tag in ("vp_abnormality/log10_p/high", "vp_watch/log10_p")),
+        Tag("vp_watch/count", chart=(BAD_DATA, "Batches flagged or skipped so far")),
+        *tags("vp_loss/gap vp_loss/heldout_variance vp_abnormality/dataset/log10_p vp_abnormality/kl"),
+        *tags("vp_abnormality/inverse_rate vp_abnormality/out_of_range"),
+        *tags("vp_loss/batch vp_abnormality/log10_p vp_abnormality/log10_bound", at_update=True),
+        Tag("vp_abnormality/inverse_rate/batch[/gaussian]", at_update=True),
+    )
 
     def __init__(self, *, watch: bool = False, watch_threshold: float = 1e-3, **shared: Any) -> None:
         super().__init__(**shared)
         self.watch = checks.flag("watch", watch)
         self.watch_threshold = checks.number("watch_threshold", watch_threshold, high=1)
+        self.needs = Needs(batches=True, sample_losses=True, training_loss=watch, sample_indices=watch)
         self._onsets: dict[int, int | None] = {}
         self._records: dict[int, list[AbnormalBatch]] = {}
 
@@ -68,27 +87,26 @@ class BatchAbnormality(Diagnostic):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._onsets, self._records = {}, {}
 
-    def meter(self, trajectory: "Trajectory") -> Meter:
-        return _AbnormalityMeter(self, trajectory)
+    def meter(self, context: Context) -> Meter:
+        return _AbnormalityMeter(self, context)
 
 
 class _AbnormalityMeter(Meter):
-    def __init__(self, callback: BatchAbnormality, trajectory: "Trajectory") -> None:
-        self._callback, self._trajectory, self._probe = callback, trajectory, trajectory.probe(callback)
-        self._heldout = Sample(callback, trajectory, "heldout", trajectory.data.loss_samples, urgent=callback.watch)
-        self._train = Sample(callback, trajectory, "train", trajectory.data.loss_samples)
-        self._pipelines = PipelineCheck(trajectory, self._probe, self._heldout, early=callback.watch)
-        self._watch = (
-            Watch(trajectory, self._probe, self._heldout, callback.watch_threshold) if callback.watch else None
-        )
-        if self._watch and trajectory.data.source("heldout", callback.heldout) is None:
+    def __init__(self, callback: BatchAbnormality, context: Context) -> None:
+        self._callback, self.context, self._probe = callback, context, context.probe
+        self._heldout = context.sample("heldout", urgent=callback.watch)
+        self._train = context.sample("train")
+        self._pipelines = PipelineCheck(context, self._probe, self._heldout, early=callback.watch)
+        self._watch = Watch(context, self._probe, self._heldout, callback.watch_threshold) if callback.watch else None
+        if self._watch and self._heldout.absent:
             raise SetupError("`watch=True` compares batches with held-out data, and there is none. Pass `heldout=`.")
-        callback._records[trajectory.index] = self._watch.records if self._watch else []
+        callback._records[context.index] = self._watch.records if self._watch else []
         self._onset = OnsetDetector()
         self._out_of_range = 0
+        self._gap: Gap | None = None
         # P-values wait here until the pipelines are known to agree.
         self._held_back: list[tuple[int, str, float]] = []
-        self.cost = (self._heldout.steps + self._train.steps + 1) * trajectory.scoring_cost(self._probe, FORWARD)
+        self.cost = (self._heldout.steps + self._train.steps + 1) * context.scoring_cost(FORWARD)
 
     def _watching(self) -> bool:
         probe = self._probe
@@ -123,40 +141,40 @@ class _AbnormalityMeter(Meter):
         held_back, self._held_back = self._held_back, []
         for step, tag, value in held_back:
             if self._trusted(tag):
-                self._trajectory.fit.report.log(step, {tag + self._trajectory.suffix: value})
+                self.context.notes.log(step, {tag: value})
         if self._pipelines.differ:
             lost = "The batches' p-values" if self._callback.train_data is not None else "P-values and the onset"
-            self._trajectory.card.omit(
+            self.context.notes.omit(
                 f"{DIFFERENT} {lost} are withheld{', and so is the watch' * self._callback.watch}. Pass `train_data=` "
                 "without augmentation for the onset, or `heldout=` with the training pipeline for all of them."
             )
 
     def _p_value(self, moment: Moment, tag: str, log_p: Tensor) -> None:
-        if not self._pipelines.decided and tag + self._trajectory.suffix not in self._trajectory.fit.monitors:
+        if not self._pipelines.decided and not self.context.notes.is_monitored(tag):
             self._held_back.append((moment.step, tag, log_p.item() / _LN10))
         elif self._trusted(tag):
-            moment.figures[tag] = log_p / _LN10
+            moment.scalars[tag] = log_p / _LN10
 
     def measure(self, moment: Moment) -> None:
-        figures, update, trajectory = moment.figures, moment.update, self._trajectory
-        trajectory.fit.report.losses.pop(trajectory.suffix, None)
+        scalars, update, context = moment.scalars, moment.update, self.context
+        self._gap = None
         if not self._heldout.possible:
-            self._callback._onsets.pop(trajectory.index, None)
+            self._callback._onsets.pop(context.index, None)
         # Just after a resume the few batches that have been gathered are the freshest in the model's memory.
-        typical = update is None or not trajectory.data.resumed or self._train.full
+        typical = update is None or not context.data.resumed or self._train.full
         sets = {"heldout": self._heldout.pieces, "train": self._train.pieces if typical else []}
         sets["batch"] = update.batches if update else []
         scores = {role: moment.scores(self._probe, pieces) for role, pieces in sets.items() if pieces}
         scores = {role: score for role, score in scores.items() if score.pieces}
-        figures |= {f"vp_loss/{role}": score.mean for role, score in scores.items()}
+        scalars |= {f"vp_loss/{role}": score.mean for role, score in scores.items()}
         if "heldout" in scores and "train" in scores:
-            figures["vp_loss/gap"] = scores["heldout"].mean - scores["train"].mean
+            scalars["vp_loss/gap"] = scores["heldout"].mean - scores["train"].mean
         if self._watching() and self._watch and "heldout" in scores:
-            figures["vp_watch/count"] = self._watch.count
-        note_if_unsplit(self._trajectory, self._callback)
+            scalars["vp_watch/count"] = self._watch.count
+        self.context.note_if_unsplit()
         if "heldout" not in scores or (rate := moment.rate(self._probe, sets["heldout"])) is None:
             return
-        figures["vp_loss/heldout_variance"] = rate.variance
+        scalars["vp_loss/heldout_variance"] = rate.variance
         train_losses = scores["train"].samples if "train" in scores else None
         if train_losses is not None and self._callback.train_data is None and self._train.full:
             self._pipelines.compare(scores["train"], scores["heldout"])
@@ -165,22 +183,20 @@ class _AbnormalityMeter(Meter):
         batch_score = self._batch(moment, rate, batch.mean, count_of(batch.pieces)) if batch else None
         if "train" in scores:
             self._dataset(moment, rate, scores["train"].mean, count_of(scores["train"].pieces), batch_score)
-        figures["vp_abnormality/out_of_range"] = self._out_of_range
-        self._trajectory.fit.report.losses[self._trajectory.suffix] = Gap(
-            moment.step, rate, train_losses, self._trajectory.data.update_size, self._trusted("dataset")
-        )
+        scalars["vp_abnormality/out_of_range"] = self._out_of_range
+        self._gap = Gap(moment.step, rate, train_losses, self.context.data.update_size, self._trusted("dataset"))
         moment.histograms |= {f"vp_losses/{role}": scores[role].samples for role in scores.keys() - {"batch"}}
 
     def _alpha(self, moment: Moment, role: str, rate: RateFunction, loss: Tensor) -> Tensor:
-        alpha = moment.figures[f"vp_abnormality/{role}"] = rate.abnormality(loss)
+        alpha = moment.scalars[f"vp_abnormality/{role}"] = rate.abnormality(loss)
         self._out_of_range += not alpha.isfinite()
         return alpha
 
     def _batch(self, moment: Moment, rate: RateFunction, loss: Tensor, n: int) -> float | None:
-        alpha, figures = self._alpha(moment, "batch", rate, loss), moment.figures
+        alpha, scalars = self._alpha(moment, "batch", rate, loss), moment.scalars
         if alpha.isfinite():
-            figures["vp_abnormality/inverse_rate/batch"] = rate.mean - loss  # I⁻¹(α), by the definition of α
-            figures["vp_abnormality/inverse_rate/batch/gaussian"] = (
+            scalars["vp_abnormality/inverse_rate/batch"] = rate.mean - loss  # I⁻¹(α), by the definition of α
+            scalars["vp_abnormality/inverse_rate/batch/gaussian"] = (
                 2 * alpha.abs() * rate.variance
             ).sqrt() * alpha.sign()
             self._p_value(moment, "vp_abnormality/log10_p", rate.log_p_value(loss, n))
@@ -190,27 +206,34 @@ class _AbnormalityMeter(Meter):
         return None if alpha.isnan() else score.item()
 
     def _dataset(self, moment: Moment, rate: RateFunction, loss: Tensor, n: int, batch_score: float | None) -> None:
-        alpha, figures = self._alpha(moment, "dataset", rate, loss), moment.figures
+        alpha, scalars = self._alpha(moment, "dataset", rate, loss), moment.scalars
         if alpha.isfinite():
-            figures["vp_abnormality/inverse_rate"] = rate.mean - loss
-            figures["vp_abnormality/kl"] = rate.cumulant(rate.tilt(rate.mean - loss))
+            scalars["vp_abnormality/inverse_rate"] = rate.mean - loss
+            scalars["vp_abnormality/kl"] = rate.cumulant(rate.tilt(rate.mean - loss))
             self._p_value(moment, "vp_abnormality/dataset/log10_p", rate.log_p_value(loss, n))
         if moment.epoch == 0 or alpha.isnan() or not self._trusted("dataset"):
             return
         self._onset.look(moment.step, torch.special.log_ndtr(-rate.normal_score(loss, n)).item(), batch_score)
-        data = self._trajectory.data
+        data = self.context.data
         onset = self._onset.onset(data.repeats, data.update_size / (data.update_size + len(rate.losses)))
-        self._callback._onsets[self._trajectory.index] = onset
+        self._callback._onsets[self.context.index] = onset
         if onset is not None:
-            figures["vp_abnormality/onset"] = onset
+            scalars["vp_abnormality/onset"] = onset
 
     def finish(self) -> None:
         self._release()
         if self._watch and not self._pipelines.differ:
-            fit = self._trajectory.fit
-            fit.report.writer.text("vp_watch" + self._trajectory.suffix, self._watch.markdown(), fit.step)
-            fit.card.facts["Watch"] = f"every batch is tested at p < {self._callback.watch_threshold:g}"
-            fit.report.watch_threshold = self._callback.watch_threshold
+            self.context.notes.text("vp_watch", self._watch.markdown())
+            self.context.notes.fact("Watch", f"every batch is tested at p < {self._callback.watch_threshold:g}")
+
+    def findings(self, curves: Mapping[str, Curve]) -> Iterable[tuple[int, str]]:
+        if self._gap:
+            notes, threshold = self.context.notes, self._callback.watch_threshold if self._watching() else None
+            yield from ((0, text) for text in findings.memorisation(curves, self._gap))
+            yield from ((1, x) for x in findings.bad_batches(curves, notes.omitted, self._gap, notes.step, threshold))
+
+    def plots(self, curves: Mapping[str, Curve]) -> Iterable[tuple[str, Plot]]:
+        return plots.large_deviations(self._gap) if self._gap else ()
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -3,16 +3,16 @@
 from torch import Tensor
 
 from lightning_vp.core.estimate import Estimate
-from lightning_vp.reporting.writer import Figure
+from lightning_vp.reporting.writer import Scalar
 
 
-def by_layer(tag: str, shares: Tensor | Estimate, layers: dict[str, list[int]]) -> dict[str, Figure]:
+def by_layer(tag: str, shares: Tensor | Estimate, layers: dict[str, list[int]]) -> dict[str, Scalar]:
     """Return one figure for each layer, under `tag`/<layer>. They sum to the total."""
-    figures: dict[str, Figure] = {}
+    scalars: dict[str, Scalar] = {}
     for layer, members in layers.items():
         if isinstance(shares, Estimate):
-            figure: Figure = Estimate(shares.value[members], shares.errors[:, members]).total()
+            scalar: Scalar = Estimate(shares.value[members], shares.errors[:, members]).total()
         else:
-            figure = shares[members].sum()
-        figures[f"{tag}/{layer.replace('/', '_')}"] = figure
-    return figures
+            scalar = shares[members].sum()
+        scalars[f"{tag}/{layer.replace('/', '_')}"] = scalar
+    return scalars

@@ -9,15 +9,15 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_vp.callbacks.batch_abnormality import BatchAbnormality
-from lightning_vp.callbacks.fit import Fit
 from lightning_vp.callbacks.gradient_decomposition import GradientDecomposition
 from lightning_vp.callbacks.output_sensitivity import OutputSensitivity
 from lightning_vp.callbacks.predictable_covariance import PredictableCovariance
-from lightning_vp.callbacks.refusals import class_names
 from lightning_vp.core.randomness import borrowed_global_streams
 from lightning_vp.core.schedules.fixed import Isotropic
 from lightning_vp.core.space import ParameterSpace, default_sigma
+from lightning_vp.engine.fit import Fit
 from lightning_vp.probing import internals, loaders
+from lightning_vp.probing.internals import class_names
 from lightning_vp.probing.snapshot import Snapshot
 
 _NEED_A_TRAJECTORY = ("vp_trace", "vp_covariance_cost", "vp_kappa", "vp_overhead", "vp_bands")
@@ -72,12 +72,14 @@ def diagnose(
         if (batch := next(loaders.read(train, 0, device, ours=True), None)) is None:
             raise ValueError("`train` gives no batches. Pass a loader of the data that the module was trained on.")
         fit = Fit(trainer, [covariance, *callbacks])
-        with borrowed_global_streams(0, device), fit.stage.running("validate"):
+        with borrowed_global_streams(0, device), fit.state.stage.running("validate"):
             batch = internals.transfer(trainer, batch)
         fit.measure_without_training(batch, optimizer)
     finally:
         snapshot.restore()
-    return {tag: x.values[-1] for tag, x in fit.report.writer.curves.items() if not tag.startswith(_NEED_A_TRAJECTORY)}
+    return {
+        tag: x.values[-1] for tag, x in fit.state.report.writer.curves.items() if not tag.startswith(_NEED_A_TRAJECTORY)
+    }
 
 
 def _load(module: Any, path: str | os.PathLike[str]) -> dict[str, Any]:

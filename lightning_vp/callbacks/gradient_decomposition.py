@@ -1,20 +1,18 @@
 """The callback that splits the gradient into the three terms of [LD]."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from lightning_vp.callbacks.base import Diagnostic
-from lightning_vp.callbacks.inputs import Sample, note_if_unsplit
-from lightning_vp.callbacks.meter import FORWARD, Meter
-from lightning_vp.callbacks.moment import Moment
 from lightning_vp.core.decomposition import decompose
+from lightning_vp.engine.context import Context
+from lightning_vp.engine.diagnostic import Diagnostic
+from lightning_vp.engine.meter import FORWARD, Meter
+from lightning_vp.engine.moment import Moment
+from lightning_vp.engine.needs import Needs
 from lightning_vp.probing.pieces import Piece
-
-if TYPE_CHECKING:
-    from lightning_vp.callbacks.trajectory import Trajectory
+from lightning_vp.reporting.tags import Tag
 
 _TERMS = ("loss", "inverse_rate", "abnormality")
 _BY_SET = ("distance_to_heldout", "cosine_to_heldout", "inverse_rate_share", *(f"norm/{term}" for term in _TERMS))
@@ -38,23 +36,23 @@ class GradientDecomposition(Diagnostic):
     """
 
     turn = 4
+    needs = Needs(batches=True)
+    tags = (Tag("vp_decomposition/heldout/norm"), *(Tag(tag, at_update="/dataset/" not in tag) for tag in _TAGS))
 
-    def meter(self, trajectory: "Trajectory") -> Meter:
-        return _DecompositionMeter(self, trajectory)
+    def meter(self, context: Context) -> Meter:
+        return _DecompositionMeter(self, context)
 
 
 class _DecompositionMeter(Meter):
-    def __init__(self, callback: GradientDecomposition, trajectory: "Trajectory") -> None:
-        self._callback, self._trajectory, self._probe = callback, trajectory, trajectory.probe(callback)
-        self._heldout = Sample(callback, trajectory, "heldout", trajectory.data.loss_samples)
-        self._train = Sample(callback, trajectory, "train", trajectory.data.loss_samples)
+    def __init__(self, callback: GradientDecomposition, context: Context) -> None:
+        self._callback, self.context, self._probe = callback, context, context.probe
+        self._heldout = context.sample("heldout")
+        self._train = context.sample("train")
         others = self._train.steps + 1
-        self.cost = others * (1 + FORWARD) + self._heldout.steps * (
-            1 + trajectory.scoring_cost(self._probe, 2 + FORWARD)
-        )
+        self.cost = others * (1 + FORWARD) + self._heldout.steps * (1 + context.scoring_cost(2 + FORWARD))
 
     def _cosine(self, a: Tensor, b: Tensor) -> Tensor:
-        space = self._trajectory.space
+        space = self.context.space
         return space.dot(a, b) / (space.norm(a) * space.norm(b))
 
     def _gradient(self, moment: Moment, pieces: list[Piece]) -> Tensor:
@@ -65,30 +63,30 @@ class _DecompositionMeter(Meter):
         return passes.weighted_gradient(scores, torch.full_like(scores.samples, 1 / len(scores.samples)))
 
     def measure(self, moment: Moment) -> None:
-        note_if_unsplit(self._trajectory, self._callback)
-        heldout, norm, figures = self._heldout.pieces, self._trajectory.space.norm, moment.figures
+        self.context.note_if_unsplit()
+        heldout, norm, scalars = self._heldout.pieces, self.context.space.norm, moment.scalars
         if not heldout or self._probe.recipe.method is None or (rate := moment.rate(self._probe, heldout)) is None:
             return
         sets = {"batch": moment.update.batches if moment.update else [], "dataset": self._train.pieces}
         scores = moment.scores(self._probe, heldout)
         expected = self._gradient(moment, heldout)
-        figures["vp_decomposition/heldout/norm"] = expected_norm = norm(expected)
-        figures |= dict.fromkeys(_TAGS)
+        scalars["vp_decomposition/heldout/norm"] = expected_norm = norm(expected)
+        scalars |= dict.fromkeys(tag for tag in _TAGS if moment.update or "/dataset/" in tag)
         terms = []
         for role, pieces in sets.items():
             if not (pieces and moment.scores(self._probe, pieces, by_sample=False).pieces):
                 continue
             tag, gradient = f"vp_decomposition/{role}", self._gradient(moment, pieces)
-            figures[f"{tag}/distance_to_heldout"] = norm(gradient - expected)
-            figures[f"{tag}/cosine_to_heldout"] = self._cosine(gradient, expected)
+            scalars[f"{tag}/distance_to_heldout"] = norm(gradient - expected)
+            scalars[f"{tag}/cosine_to_heldout"] = self._cosine(gradient, expected)
             loss = moment.scores(self._probe, pieces, by_sample=False).mean
             split = decompose(
                 rate, loss, gradient, expected, partial(moment.passes(self._probe).weighted_gradient, scores)
             )
             terms.append(vars(split) if split else {"loss": gradient})
-            figures |= {f"{tag}/norm/{name}": norm(term) for name, term in terms[-1].items()}
+            scalars |= {f"{tag}/norm/{name}": norm(term) for name, term in terms[-1].items()}
             if split:
-                figures[f"{tag}/inverse_rate_share"] = norm(split.inverse_rate) / expected_norm
+                scalars[f"{tag}/inverse_rate_share"] = norm(split.inverse_rate) / expected_norm
         if len(terms) == 2:
             for name in sorted(terms[0].keys() & terms[1].keys()):  # every rank must reduce in the same order
-                figures[f"vp_decomposition/cosine/{name}"] = self._cosine(terms[0][name], terms[1][name])
+                scalars[f"vp_decomposition/cosine/{name}"] = self._cosine(terms[0][name], terms[1][name])

@@ -1,20 +1,17 @@
 """The callback that measures the gradient's deviation, fluctuation and sensitivity."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from operator import add
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from lightning_vp.callbacks.base import Diagnostic
 from lightning_vp.callbacks.by_layer import by_layer
-from lightning_vp.callbacks.inputs import Sample, note_if_unsplit
-from lightning_vp.callbacks.meter import GRADIENT, Meter, SetupError
-from lightning_vp.callbacks.moment import Moment, PendingUpdate, Terms
-from lightning_vp.callbacks.refusals import class_names
+from lightning_vp.callbacks.predictable_covariance import default_covariance
+from lightning_vp.callbacks.sums import Sums, Terms
 from lightning_vp.core import checks
 from lightning_vp.core.estimate import Estimate
 from lightning_vp.core.geometry import Form, Forms, Geometry
@@ -22,15 +19,24 @@ from lightning_vp.core.gradient_estimators import Half, HeldOutGradient, Proxy, 
 from lightning_vp.core.layers import layers_of
 from lightning_vp.core.noise_scale import FEWEST_GROUPS, GROUPS, noise_scale
 from lightning_vp.core.randomness import seed_for
+from lightning_vp.engine.context import Context
+from lightning_vp.engine.diagnostic import Diagnostic
+from lightning_vp.engine.guard import SetupError
+from lightning_vp.engine.meter import GRADIENT, Meter
+from lightning_vp.engine.moment import Moment, PendingUpdate
+from lightning_vp.engine.needs import Needs
 from lightning_vp.probing import internals
+from lightning_vp.probing.internals import class_names
 from lightning_vp.probing.pieces import Piece, count_of, partition
 from lightning_vp.probing.withheld import Withheld
-from lightning_vp.reporting.reading import NOISE_SCALE, band_tags
-
-if TYPE_CHECKING:
-    from lightning_vp.callbacks.trajectory import Trajectory
+from lightning_vp.reporting import findings
+from lightning_vp.reporting.findings import NOISE_SCALE
+from lightning_vp.reporting.reading import Curve, band_tags
+from lightning_vp.reporting.tags import NOISY, RANKING, Tag, tags
 
 T = TypeVar("T")
+_of_update = partial(Tag, at_update=True)
+_sum = partial(_of_update, with_weights_of="OutputSensitivity")
 
 
 class GradientProxies(Diagnostic):
@@ -53,6 +59,19 @@ class GradientProxies(Diagnostic):
     """
 
     turn = 2
+    tags = (
+        _sum("vp_bound/<s>", chart=(RANKING, "Bound (it ranks runs, and is far above the gap)")),
+        *map(_sum, ("vp_bound/<s>/comparable", "vp_summary/<s>[/sgd_proxy]", "vp_loss/sub_gaussian")),
+        _of_update("vp_sensitivity/<s>/debiased", chart=(RANKING, "Sensitivity to virtual noise")),
+        _of_update("vp_information/<s>[/sgd_proxy]", chart=(RANKING, "Information")),
+        _of_update(NOISE_SCALE, band=True, chart=(NOISY, "Noise scale, in samples")),
+        _of_update(f"{NOISE_SCALE}/at_least", chart=(NOISY, "Lower limit of the noise scale, where no more is known")),
+        _of_update("vp_deviation/<s>/debiased", chart=(NOISY, "Deviation from the held-out gradient")),
+        _of_update("vp_sensitivity/<s>", band=True),
+        *tags("vp_deviation/<s> vp_deviation/<s>/ref[/debiased] vp_fluctuation/<s>[/ref]", at_update=True),
+        *tags("vp_sensitivity/<s>/ref[/debiased] vp_sensitivity/<s>/realised vp_gradient/norm", at_update=True),
+        *(_of_update(f"vp_layer_{kind}/<s>/<layer>") for kind in ("deviation", "sensitivity", "trace")),
+    )
 
     def __init__(
         self,
@@ -64,13 +83,17 @@ class GradientProxies(Diagnostic):
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        self.draws = self.independent_draws = checks.count("draws", draws)
+        self.draws = checks.count("draws", draws)
         self.subbatches = checks.count("subbatches", subbatches, least=2)
         self.by_layer = checks.flag("by_layer", by_layer)
         self.sub_gaussian = checks.optional_number("sub_gaussian", sub_gaussian)
+        self.needs = Needs(batches=True, noise_draws=draws, by_layer=by_layer)
 
-    def meter(self, trajectory: "Trajectory") -> Meter:
-        return _GradientMeter(self, trajectory)
+    def companions(self) -> Sequence[Diagnostic]:
+        return default_covariance(self)
+
+    def meter(self, context: Context) -> Meter:
+        return _GradientMeter(self, context)
 
 
 def _variants(proxy: Proxy) -> dict[str, Form]:
@@ -89,36 +112,48 @@ def _mean(draws: Sequence[Forms]) -> Forms:
 
 
 class _GradientMeter(Meter):
-    """Attributes:
-    edited: whether another callback was seen to change the gradient before the library read it.
-    """
+    section = "sums"
 
-    at_rest = False
-
-    def __init__(self, callback: GradientProxies, trajectory: "Trajectory") -> None:
-        self._callback, self._trajectory, data = callback, trajectory, trajectory.data
-        self._probe = trajectory.probe(callback)
-        self._matches, self.edited = True, False
-        if trajectory.first_update is not None and not (self._probe.refusal or self._probe.doubt):
-            self._check_gradient(trajectory.first_update)
-        self._heldout = Sample(callback, trajectory, "heldout", data.gradient_samples, parts=2)
-        self._train = Sample(callback, trajectory, "train", max(2 * data.gradient_samples, 2 * GROUPS))
-        self._layers = layers_of(trajectory.space.names) if callback.by_layer else {}
-        modules = trajectory.trainer.lightning_module.modules()
+    def __init__(self, callback: GradientProxies, context: Context) -> None:
+        self._callback, self.context, data = callback, context, context.data
+        self._probe = context.probe
+        self._matches, self._edited, self._last_step = True, False, -1
+        if not (self._probe.refusal or self._probe.doubt):
+            self._check_gradient(context.first_update())
+        self._sums = Sums(context, callback.sub_gaussian, self._edited)
+        self._heldout = context.sample("heldout", data.gradient_samples, parts=2)
+        self._train = context.sample("train", max(2 * data.gradient_samples, 2 * GROUPS))
+        self._layers = layers_of(context.space.names) if callback.by_layer else {}
+        modules = context.trainer.lightning_module.modules()
         self._least = 2 if any("BatchNorm" in name for module in modules for name in class_names(module)) else 1
         self._cuts = "freely"
-        perturbed = callback.draws * trajectory.geometry_count
+        perturbed = callback.draws * context.geometry_count
         passes = 1 + self._train.steps + self._heldout.steps * (1 + perturbed)
         self.cost = GRADIENT * passes + perturbed * data.draw_cost
 
-    @property
-    def comparable(self) -> bool:
-        """Whether G can be set against a held-out gradient, as the sums need."""
-        return self._matches and not (self._probe.refusal or self._probe.doubt) and self._heldout.possible
+    def count(self, steps: Sequence[int], rates: Sequence[Sequence[float | Tensor]], applied: Tensor) -> None:
+        self._sums.record(steps, rates, applied)
+
+    def combine(self, moment: Moment) -> None:
+        if self._matches and not (self._probe.refusal or self._probe.doubt) and self._heldout.possible:
+            self._sums.measure(moment, moment.shared.get(Terms, {}))
+
+    def conclude(self, moment: Moment) -> None:
+        self._sums.publish(moment)
+
+    def findings(self, curves: Mapping[str, Curve]) -> Iterable[tuple[int, str]]:
+        yield from ((2, text) for text in findings.bound(curves, self.context.notes.step))
+        yield from ((4, text) for text in findings.noise_scale(curves, self._last_step))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._sums.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._sums.load_state_dict(state)
 
     def _check_gradient(self, update: PendingUpdate) -> None:
         """Compare a probe's gradient with G, where a supplied loss or another callback could make them differ."""
-        trajectory, space, trainer = self._trajectory, self._trajectory.space, self._trajectory.trainer
+        context, space, trainer = self.context, self.context.space, self.context.trainer
         supplied = self._probe.subject.loss_fn is not None
         if supplied and (names := self._probe.unreached(update.batches[0], update.present)):
             raise SetupError(
@@ -135,9 +170,9 @@ class _GradientMeter(Meter):
         randomness, size = space.norm(again.sub_(ours)), space.norm(ours)
         # The share allows for half precision, and two seeds show what dropout alone can account for.
         differs = bool(space.norm(ours.sub_(update.gradient())) > 0.25 * size + 5 * randomness)
-        self._matches, self.edited = not (differs and supplied), differs and hooked
+        self._matches, self._edited = not (differs and supplied), differs and hooked
         if not self._matches:
-            trajectory.card.omit(
+            context.notes.omit(
                 f"The supplied per-sample loss does not give training's gradient: on the first batch their norms are "
                 f"{size:.3g} and {update.norm():.3g}. The deviation, the sensitivity and the sums are left out. To get "
                 "them, make the mean of `loss_fn` the loss that `training_step` returns."
@@ -151,17 +186,17 @@ class _GradientMeter(Meter):
         return gradient.mul_(recipe.batch_size) if recipe.summed else gradient
 
     def measure(self, moment: Moment) -> None:
-        assert moment.update is not None
-        moment.figures["vp_gradient/norm"] = moment.update.norm()
+        update, self._last_step = moment.pending(), moment.step
+        moment.scalars["vp_gradient/norm"] = update.norm()
         if self._layers:
             for geometry in moment.geometries:
-                shares = geometry.scale**2 * self._trajectory.space.sums(geometry.accumulated.diagonal())
-                moment.figures |= by_layer(f"vp_layer_trace/{geometry.name}", shares, self._layers)
+                shares = geometry.scale**2 * self.context.space.sums(geometry.accumulated.diagonal())
+                moment.scalars |= by_layer(f"vp_layer_trace/{geometry.name}", shares, self._layers)
         halves, sample = self._heldout.parts, self._train.pieces
-        self._fluctuation(moment, moment.update)
+        self._fluctuation(moment, update)
         self._noise_scale(moment, sample)
         if halves and moment.geometries and self._matches:
-            self._against_heldout(moment, moment.update, halves)
+            self._against_heldout(moment, update, halves)
 
     def _on_groups(
         self, moment: Moment, pieces: list[Piece], parts: int, work: Callable[[Iterator[tuple[int, Tensor]]], T]
@@ -170,7 +205,7 @@ class _GradientMeter(Meter):
 
         Batches are cut if the step takes any size. If not, they are cut and filled up again, or else kept whole.
         """
-        recipe, ranks = self._probe.recipe, self._trajectory.ranks
+        recipe, ranks = self._probe.recipe, self.context.ranks
         if self._cuts == "freely" and not recipe.sliceable:
             self._cuts = "filled"
         if self._cuts == "filled" and not str(recipe.method).endswith("major"):
@@ -192,40 +227,38 @@ class _GradientMeter(Meter):
             return self._on_groups(moment, pieces, parts, work)
 
     def _fluctuation(self, moment: Moment, update: PendingUpdate) -> None:
-        trajectory, parts = self._trajectory, self._callback.subbatches
+        context, parts = self.context, self._callback.subbatches
         moment.passes(self._probe, train=True)
         forms = self._on_groups(moment, update.batches, parts, partial(fluctuation, geometries=moment.geometries))
-        if forms is None and count_of(update.batches) >= trajectory.data.update_size:
-            trajectory.note_limit(
+        if forms is None and count_of(update.batches) >= context.data.update_size:
+            context.notes.limit(
                 self._probe,
                 f"The fluctuation is left out: a batch cannot be cut into {parts} sub-batches that the step accepts. "
                 f"With `accumulate_grad_batches={parts}` the micro-batches would serve instead.",
             )
         for geometry, (own, reference) in zip(moment.geometries, forms or (), strict=False):
-            moment.figures[f"vp_fluctuation/{geometry.name}"] = own
-            moment.figures[f"vp_fluctuation/{geometry.name}/ref"] = reference
+            moment.scalars[f"vp_fluctuation/{geometry.name}"] = own
+            moment.scalars[f"vp_fluctuation/{geometry.name}/ref"] = reference
 
     def _noise_scale(self, moment: Moment, sample: list[Piece]) -> None:
-        trajectory = self._trajectory
-        note_if_unsplit(trajectory, self._callback)
+        context = self.context
+        self.context.note_if_unsplit()
         if self._probe.recipe.method is None:
             return
         seed = seed_for(self._callback.seed, moment.step, "noise scale")
-        work = partial(
-            noise_scale, trajectory.space, population=self._train.population, seed=seed, ranks=trajectory.ranks
-        )
+        work = partial(noise_scale, context.space, population=self._train.population, seed=seed, ranks=context.ranks)
         parts = GROUPS if self._cuts != "whole" else min(GROUPS, max(len(sample), FEWEST_GROUPS))
         result = self._on_groups(moment, sample, parts, work)
-        moment.figures |= dict.fromkeys((NOISE_SCALE, f"{NOISE_SCALE}/at_least"), None)
+        moment.scalars |= dict.fromkeys((NOISE_SCALE, f"{NOISE_SCALE}/at_least"), None)
         if result is not None and result.value is not None and result.upper is not None:
-            edges = dict(zip(band_tags(NOISE_SCALE) or (), (result.lower, result.upper), strict=True))
-            moment.figures |= {NOISE_SCALE: result.value, **edges}
+            edges = dict(zip(band_tags(NOISE_SCALE), (result.lower, result.upper), strict=True))
+            moment.scalars |= {NOISE_SCALE: result.value, **edges}
         elif result is not None:
-            moment.figures[f"{NOISE_SCALE}/at_least"] = result.lower
+            moment.scalars[f"{NOISE_SCALE}/at_least"] = result.lower
 
     def _against_heldout(self, moment: Moment, update: PendingUpdate, parts: list[list[Piece]]) -> None:
         halves = [Half(count_of(pieces), partial(self._gradient, moment, pieces)) for pieces in parts]
-        heldout = HeldOutGradient(self._trajectory.space, halves)
+        heldout = HeldOutGradient(self.context.space, halves)
         deviations = heldout.deviation(update.gradient if any(update.present) else self._absent, moment.geometries)
         seeds = [
             seed_for(self._callback.seed, moment.step, "sensitivity", draw) for draw in range(self._callback.draws)
@@ -236,22 +269,22 @@ class _GradientMeter(Meter):
             self._log(moment, geometry, deviation, draws)
             if geometry.realised is not None:  # the reference depends on ξ_t, so a fresh ζ will not do [125]
                 draws = [heldout.sensitivity_at(geometry.realised.clone(), geometry)]
-                moment.figures[f"vp_sensitivity/{geometry.name}/realised"] = draws[0].raw.reference.shares.sum()
+                moment.scalars[f"vp_sensitivity/{geometry.name}/realised"] = draws[0].raw.reference.shares.sum()
             raw = deviation.raw.reference + _mean([draw.raw for draw in draws]).reference
             crossed = [draw.debiased for draw in draws if draw.debiased]
             debiased = (deviation.debiased, _mean(crossed)) if deviation.debiased else None
-            moment.terms[geometry.name] = Terms(raw.by_group, debiased)
+            moment.shared.setdefault(Terms, {})[geometry.name] = Terms(raw.by_group, debiased)
 
     def _absent(self) -> Tensor:
         """Stand in for the gradient of a step that returned no loss, so that no deviation is logged."""
-        return self._trajectory.space.zeros().fill_(math.nan)
+        return self.context.space.zeros().fill_(math.nan)
 
     def _log(self, moment: Moment, geometry: Geometry, deviation: Proxy, draws: Sequence[Proxy]) -> None:
-        name, figures, variants = geometry.name, moment.figures, [_variants(draw) for draw in draws]
+        name, scalars, variants = geometry.name, moment.scalars, [_variants(draw) for draw in draws]
         for suffix, form in _variants(deviation).items():
-            figures[f"vp_deviation/{name}{suffix}"] = form.shares.sum()
+            scalars[f"vp_deviation/{name}{suffix}"] = form.shares.sum()
             sensitivity = Estimate.of([forms[suffix].shares for forms in variants])
-            figures[f"vp_sensitivity/{name}{suffix}"] = sensitivity.total()
+            scalars[f"vp_sensitivity/{name}{suffix}"] = sensitivity.total()
             if not suffix:
-                figures |= by_layer(f"vp_layer_deviation/{name}", form.shares, self._layers)
-                figures |= by_layer(f"vp_layer_sensitivity/{name}", sensitivity, self._layers)
+                scalars |= by_layer(f"vp_layer_deviation/{name}", form.shares, self._layers)
+                scalars |= by_layer(f"vp_layer_sensitivity/{name}", sensitivity, self._layers)

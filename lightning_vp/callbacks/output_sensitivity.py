@@ -1,27 +1,30 @@
 """The callback that measures how the loss responds to the accumulated virtual noise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from lightning_vp.callbacks.base import Diagnostic
 from lightning_vp.callbacks.by_layer import by_layer
-from lightning_vp.callbacks.inputs import Sample
-from lightning_vp.callbacks.meter import FORWARD, HESSIAN_PRODUCT, Meter
-from lightning_vp.callbacks.moment import Moment
+from lightning_vp.callbacks.predictable_covariance import default_covariance
+from lightning_vp.callbacks.sums import Penalties
 from lightning_vp.core import checks
 from lightning_vp.core.eigenvalue import largest_eigenvalue
 from lightning_vp.core.layers import layers_of
 from lightning_vp.core.noise_average import DEFAULT_GROUPS, Integrand, average_over_noise, rounds
 from lightning_vp.core.randomness import seed_for
+from lightning_vp.engine.context import Context
+from lightning_vp.engine.diagnostic import Diagnostic
+from lightning_vp.engine.meter import FORWARD, HESSIAN_PRODUCT, Meter
+from lightning_vp.engine.moment import Moment
+from lightning_vp.engine.needs import Needs
 from lightning_vp.probing.hessian import hessian_product, mean_product
 from lightning_vp.probing.passes import Scores
 from lightning_vp.probing.pieces import Piece
-
-if TYPE_CHECKING:
-    from lightning_vp.callbacks.trajectory import Trajectory
+from lightning_vp.reporting import findings
+from lightning_vp.reporting.reading import Curve
+from lightning_vp.reporting.tags import SHARP, Tag, tags
 
 _TYPICAL_LANCZOS_STEPS = 12
 
@@ -45,42 +48,52 @@ class OutputSensitivity(Diagnostic):
     """
 
     turn = 5
+    tags = (
+        Tag("vp_sharpness/<s>", band=True, chart=(SHARP, "Sharpness")),
+        Tag("vp_penalty/<s>/signed", band=True, chart=(SHARP, "Penalty: held-out minus training sensitivity")),
+        Tag("vp_hessian/top_eigenvalue", chart=(SHARP, "Top Hessian eigenvalue")),
+        Tag("vp_penalty/<s>", band=True),
+        *(Tag(f"vp_output_sensitivity/<s>/{role}", band=True) for role in ("heldout", "train")),
+        *(Tag(f"vp_curvature/<s>/{role}", band=True) for role in ("heldout", "train", "mismatch")),
+        *tags("vp_layer_curvature/<s>/<layer> vp_local_smoothness_control/<s>"),
+    )
 
     def __init__(self, *, draws: int | None = None, curvature: bool = False, **shared: Any) -> None:
         super().__init__(**shared)
         self.draws = checks.optional_count("draws", draws)
-        self.independent_draws = draws or DEFAULT_GROUPS
+        self.needs = Needs(batches=True, noise_draws=draws or DEFAULT_GROUPS)
         self.curvature = checks.flag("curvature", curvature)
 
-    def meter(self, trajectory: "Trajectory") -> Meter:
-        return _OutputMeter(self, trajectory)
+    def companions(self) -> Sequence[Diagnostic]:
+        return default_covariance(self)
+
+    def meter(self, context: Context) -> Meter:
+        return _OutputMeter(self, context)
 
 
 class _OutputMeter(Meter):
-    def __init__(self, callback: OutputSensitivity, trajectory: "Trajectory") -> None:
-        self._callback, self._trajectory, self._space = callback, trajectory, trajectory.space
-        self._probe, data = trajectory.probe(callback), trajectory.data
+    def __init__(self, callback: OutputSensitivity, context: Context) -> None:
+        self._callback, self.context, self._space = callback, context, context.space
+        self._probe, data = context.probe, context.data
         if callback.curvature:
-            self._eigenvalue_sample = Sample(callback, trajectory, "train", data.gradient_samples)
-        samples = {role: Sample(callback, trajectory, role, data.loss_samples) for role in ("heldout", "train")}
+            self._eigenvalue_sample = context.sample("train", data.gradient_samples)
+        samples = {role: context.sample(role) for role in ("heldout", "train")}
         self._samples = {role: sample for role, sample in samples.items() if sample.possible}
-        wants_layers = any(getattr(other, "by_layer", False) for other in trajectory.callbacks)
-        self._layers = layers_of(self._space.names) if wants_layers else {}
+        self._layers = layers_of(self._space.names) if context.needs.by_layer else {}
         if not self._samples:
             return
         longest = max(self._samples.values(), key=lambda sample: sample.steps)
-        visits = rounds(callback.draws, longest.batches) * trajectory.geometry_count
+        visits = rounds(callback.draws, longest.batches) * context.geometry_count
         self.cost = visits * (2 * FORWARD * longest.steps * len(self._samples) + longest.batches * data.draw_cost)
-        if not any(other.kind == "BatchAbnormality" for other in trajectory.callbacks):
+        if not context.needs.sample_losses:
             self.cost += FORWARD * sum(sample.steps for sample in self._samples.values())
         if callback.curvature:
             products = (
                 visits * longest.steps * len(self._samples) + _TYPICAL_LANCZOS_STEPS * self._eigenvalue_sample.steps
             )
             self.cost += HESSIAN_PRODUCT * products
-            assert trajectory.first_update is not None
-            self._method = self._probe.hessian_method(trajectory.first_update.batches[0])
-            trajectory.card.facts["Hessian products"] = self._method.name
+            self._method = self._probe.hessian_method(context.first_update().batches[0])
+            context.notes.fact("Hessian products", self._method.name)
 
     def _average(
         self,
@@ -116,18 +129,18 @@ class _OutputMeter(Meter):
 
         changes = self._average(moment, sets, change, moment.geometries, "output")
         for geometry in moment.geometries:
-            name, figures, delta = geometry.name, moment.figures, changes[geometry.name]
+            name, scalars, delta = geometry.name, moment.scalars, changes[geometry.name]
             trace = geometry.accumulated_trace()
             if trace == 0:  # no noise has accumulated, and what is left is the rounding of two kinds of pass
                 delta = {role: estimate * 0.0 for role, estimate in delta.items()}
-            figures |= {f"vp_output_sensitivity/{name}/{role}": estimate for role, estimate in delta.items()}
+            scalars |= {f"vp_output_sensitivity/{name}/{role}": estimate for role, estimate in delta.items()}
             if "train" in delta and trace > 0:
-                figures[f"vp_sharpness/{name}"] = delta["train"] * (-2 / trace)
+                scalars[f"vp_sharpness/{name}"] = delta["train"] * (-2 / trace)
             if len(delta) == 2:
                 signed = delta["heldout"] - delta["train"]
-                figures |= {f"vp_penalty/{name}": abs(signed), f"vp_penalty/{name}/signed": signed}
-                moment.penalties[name] = signed.value.abs()
-                moment.heldout_rate = partial(moment.rate, self._probe, subsets["heldout"])
+                scalars |= {f"vp_penalty/{name}": abs(signed), f"vp_penalty/{name}/signed": signed}
+                heldout_rate = partial(moment.rate, self._probe, subsets["heldout"])
+                moment.shared.setdefault(Penalties, Penalties(heldout_rate)).values[name] = signed.value.abs()
         if self._callback.curvature:
             self._curvature(moment, sets, self._eigenvalue_sample.pieces)
 
@@ -146,14 +159,17 @@ class _OutputMeter(Meter):
             shares = {role: trace * (geometry.scale / base.scale) ** 2 for role, trace in traces[base.name].items()}
             if len(shares) == 2:
                 shares["mismatch"] = shares["heldout"] - shares["train"]
-            moment.figures |= {f"vp_curvature/{name}/{role}": trace.total() for role, trace in shares.items()}
+            moment.scalars |= {f"vp_curvature/{name}/{role}": trace.total() for role, trace in shares.items()}
             if "train" in shares:
-                moment.figures |= by_layer(f"vp_layer_curvature/{name}", shares["train"], self._layers)
+                moment.scalars |= by_layer(f"vp_layer_curvature/{name}", shares["train"], self._layers)
         if few:
             product = partial(mean_product, passes, few, self._method)
             top = largest_eigenvalue(self._space, product, seed_for(self._callback.seed, moment.step, "eigenvalue"))
-            moment.figures["vp_hessian/top_eigenvalue"] = top
+            moment.scalars["vp_hessian/top_eigenvalue"] = top
             for geometry in moment.geometries:
-                moment.figures[f"vp_local_smoothness_control/{geometry.name}"] = (
+                moment.scalars[f"vp_local_smoothness_control/{geometry.name}"] = (
                     top.abs() * geometry.accumulated_trace()
                 )
+
+    def findings(self, curves: Mapping[str, Curve]) -> Iterable[tuple[int, str]]:
+        return [(3, text) for text in findings.sharpness(curves, self.context.notes.step)]

@@ -2,20 +2,17 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from lightning_vp.callbacks.inputs import Sample
-from lightning_vp.callbacks.moment import Moment
-from lightning_vp.callbacks.plan import planned_steps
 from lightning_vp.core.pipelines import consistently_differ, mean_rank, scores_higher
+from lightning_vp.engine.context import Context
+from lightning_vp.engine.moment import Moment
+from lightning_vp.engine.plan import planned_steps
+from lightning_vp.engine.samples import Sample
 from lightning_vp.probing.passes import Scores
 from lightning_vp.probing.probe import Probe
 from lightning_vp.probing.snapshot import SavedBuffers
-
-if TYPE_CHECKING:
-    from lightning_vp.callbacks.trajectory import Trajectory
 
 _LATEST_START = 512
 DIFFERENT = (
@@ -43,21 +40,19 @@ class PipelineCheck:
         differ: whether the pipelines were found to differ.
     """
 
-    def __init__(self, trajectory: "Trajectory", probe: Probe, heldout: Sample, early: bool) -> None:
-        self._trajectory, self._probe, self._heldout = trajectory, probe, heldout
+    def __init__(self, context: Context, probe: Probe, heldout: Sample, early: bool) -> None:
+        self.context, self._probe, self._heldout = context, probe, heldout
         self._window: _Window | None = None
         self.differ = False
-        epoch = trajectory.data.updates_per_epoch
-        wanted = min(max(math.ceil(2048 / trajectory.data.update_size), 8), 32)
-        horizon = int(min(epoch, planned_steps(trajectory.trainer) or math.inf, _LATEST_START + wanted))
+        epoch = context.data.updates_per_epoch
+        wanted = min(max(math.ceil(2048 / context.data.update_size), 8), 32)
+        horizon = int(min(epoch, planned_steps(context.trainer) or math.inf, _LATEST_START + wanted))
         self._length = min(wanted, horizon // 2)
         last = horizon - self._length
         doubling = [0, *(self._length << k for k in range(10))] if early or math.isinf(epoch) else []
         starts = [*(start for start in doubling if start + self._length <= last), last]
-        possible = (
-            self._length >= 3 and heldout.possible and not probe.refusal and trajectory.trainer.current_epoch == 0
-        )
-        self._starts = [start for start in starts if start >= trajectory.step] if possible else []
+        possible = self._length >= 3 and heldout.possible and not probe.refusal and context.trainer.current_epoch == 0
+        self._starts = [start for start in starts if start >= context.first_step] if possible else []
 
     @property
     def decided(self) -> bool:
@@ -73,27 +68,25 @@ class PipelineCheck:
         """Score this update's batches, and give the verdict at the end of a window."""
         if moment.step < self.observes_from or moment.update is None:
             return
-        probe, space = self._probe, self._trajectory.space
+        probe, space = self._probe, self.context.space
         if (
             window := None if moment.epoch > 0 or probe.doubt or probe.refusal else self._window or self._begin(moment)
         ) is None:
             self._starts, self._window = [] if moment.epoch > 0 else self._starts[1:], None
             return
-        moment.close()
-        self._window, offset = window, window.weights - space.weights()
+        self._window, offset = window, window.weights - moment.weights(space)
         with probe.open(moment.step, train=False, earlier=window.buffers) as passes:
             losses = probe.scores(passes, moment.update.batches, True, offset).beside(window.heldout)
         window.ranks.append(0.5 if losses is None or losses.isnan().any() else mean_rank(losses, window.ordered))
         if len(window.ranks) == self._length:
-            self.differ = consistently_differ(window.ranks, self._trajectory.data.update_size, len(window.ordered))
+            self.differ = consistently_differ(window.ranks, self.context.data.update_size, len(window.ordered))
             self._starts, self._window = [] if self.differ else self._starts[1:], None
 
     def _begin(self, moment: Moment) -> _Window | None:
         if (rate := moment.rate(self._probe, pieces := self._heldout.pieces)) is None:
             return None
         scores = moment.scores(self._probe, pieces)
-        moment.close()
-        return _Window(self._trajectory.space.weights(), moment.buffers, scores, rate.losses.sort().values)
+        return _Window(moment.weights(self.context.space), moment.buffers, scores, rate.losses.sort().values)
 
     def compare(self, train: Scores, heldout: Scores) -> None:
         """Look at the training set at any step. Augmentation may start to matter only once the model has learnt."""

@@ -1,19 +1,22 @@
 """The callback that keeps the virtual noise's covariances."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
+from matplotlib.figure import Figure as Plot
 
-from lightning_vp.callbacks.base import Diagnostic
-from lightning_vp.callbacks.meter import Meter
-from lightning_vp.callbacks.moment import Moment
 from lightning_vp.core import checks
 from lightning_vp.core.schedules.base import Certificate, Schedule
 from lightning_vp.core.schedules.fixed import Isotropic
-
-if TYPE_CHECKING:
-    from lightning_vp.callbacks.trajectory import Trajectory
+from lightning_vp.engine.context import Context
+from lightning_vp.engine.diagnostic import Diagnostic
+from lightning_vp.engine.meter import Meter
+from lightning_vp.engine.moment import Moment
+from lightning_vp.engine.needs import Needs, NoisePlan
+from lightning_vp.reporting import plots
+from lightning_vp.reporting.reading import Curve
+from lightning_vp.reporting.tags import tags
 
 
 def _named_schedules(argument: str, given: Any) -> dict[str, Schedule]:
@@ -47,6 +50,7 @@ class PredictableCovariance(Diagnostic):
     """
 
     turn = 1
+    tags = (*tags("vp_trace/<s> vp_accumulated_trace/<s> vp_covariance_cost/<s>[/cumulative] vp_kappa/<s>"),)
 
     def __init__(
         self,
@@ -62,6 +66,8 @@ class PredictableCovariance(Diagnostic):
         if isinstance(scales, int | float | str):
             raise TypeError(f"`scales` must be a list of multiples of σ, such as [0.5, 2], but got {scales!r}.")
         self.scales = [checks.number("scales", scale) for scale in (() if scales is None else scales)]
+        self._plan = NoisePlan(self.schedules, self.references, tuple(self.scales))
+        self.needs = Needs(noise=self._plan)
         if not self.schedules:
             raise ValueError("`schedules` is empty. Name at least one schedule, or leave the argument out.")
         for name, schedule in self.schedules.items():
@@ -85,20 +91,29 @@ class PredictableCovariance(Diagnostic):
 
     def names_by_scale(self, name: str) -> dict[str, float]:
         """Return the names under which a schedule is reported, with their multiples of σ."""
-        return {name: 1.0} | {f"{name}_x{scale:g}": scale for scale in self.scales if scale != 1}
+        return self._plan.names_by_scale(name)
 
-    def meter(self, trajectory: "Trajectory") -> Meter:
-        return _Traces()
+    def meter(self, context: Context) -> Meter:
+        return _Traces(context)
+
+
+def default_covariance(settings: Diagnostic) -> list[PredictableCovariance]:
+    """Return the companion of a diagnostic that needs virtual noise."""
+    return [PredictableCovariance(every_n_steps=settings.every_n_steps, budget=settings.budget, seed=settings.seed)]
 
 
 class _Traces(Meter):
     def measure(self, moment: Moment) -> None:
         for geometry in moment.geometries:
-            name, figures = geometry.name, moment.figures
-            figures[f"vp_trace/{name}"] = geometry.scale**2 * geometry.covariance.trace()
-            figures[f"vp_accumulated_trace/{name}"] = geometry.accumulated_trace()
-            figures[f"vp_covariance_cost/{name}"] = geometry.cost
+            name, scalars = geometry.name, moment.scalars
+            scalars[f"vp_trace/{name}"] = geometry.scale**2 * geometry.covariance.trace()
+            scalars[f"vp_accumulated_trace/{name}"] = geometry.accumulated_trace()
+            scalars[f"vp_covariance_cost/{name}"] = geometry.cost
             counted = torch.where(moment.applied, geometry.cost, 0.0)
-            figures[f"vp_covariance_cost/{name}/cumulative"] = geometry.total_cost + counted
+            scalars[f"vp_covariance_cost/{name}/cumulative"] = geometry.total_cost + counted
             if geometry.kappa is not None:
-                figures[f"vp_kappa/{name}"] = geometry.kappa
+                scalars[f"vp_kappa/{name}"] = geometry.kappa
+
+    def plots(self, curves: Mapping[str, Curve]) -> Iterable[tuple[str, Plot]]:
+        assert self.context.needs.noise is not None
+        return plots.virtual_noise(curves, self.context.needs.noise.names)

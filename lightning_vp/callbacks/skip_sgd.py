@@ -3,20 +3,22 @@
 import dataclasses
 import math
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from lightning_vp.callbacks.base import Diagnostic
-from lightning_vp.callbacks.inputs import Sample
-from lightning_vp.callbacks.meter import Meter, SetupError
-from lightning_vp.callbacks.moment import Moment, PendingUpdate
 from lightning_vp.callbacks.pipeline_check import DIFFERENT, PipelineCheck
 from lightning_vp.core import checks
 from lightning_vp.core.screening import Limits, Screen, skip_limits
+from lightning_vp.engine.context import Context
+from lightning_vp.engine.diagnostic import Diagnostic
+from lightning_vp.engine.guard import SetupError
+from lightning_vp.engine.meter import Meter
+from lightning_vp.engine.moment import Moment, PendingUpdate
+from lightning_vp.engine.needs import Needs
 from lightning_vp.probing.pieces import count_of
 from lightning_vp.probing.withheld import Withheld
-
-if TYPE_CHECKING:
-    from lightning_vp.callbacks.trajectory import Trajectory
+from lightning_vp.reporting.reading import Curve
+from lightning_vp.reporting.tags import BAD_DATA, Tag, tags
 
 MIN_HELDOUT = 100
 _RECENT = 100
@@ -48,6 +50,12 @@ class SkipSGD(Diagnostic):
         0.001
     """
 
+    turn = 0
+    tags = (
+        Tag("vp_skip/count", chart=(BAD_DATA, "Batches flagged or skipped so far")),
+        *tags("vp_skip/fraction vp_skip/out_of_range vp_skip/unjudged"),
+    )
+
     def __init__(
         self,
         *,
@@ -72,10 +80,11 @@ class SkipSGD(Diagnostic):
         self.exact = checks.flag("exact", exact)
         self.dry_run = checks.flag("dry_run", dry_run)
         self.patience = checks.optional_count("patience", patience)
+        self.needs = Needs(training_loss=True, essential=True, changes_training=not dry_run, may_stop=True)
         self.skipped = 0
 
-    def meter(self, trajectory: "Trajectory") -> Meter:
-        return _SkipMeter(self, trajectory)
+    def meter(self, context: Context) -> Meter:
+        return _SkipMeter(self, context)
 
 
 class _Unjudged(Exception):
@@ -83,36 +92,37 @@ class _Unjudged(Exception):
 
 
 class _SkipMeter(Meter):
-    essential = True
-
-    def __init__(self, callback: SkipSGD, trajectory: "Trajectory") -> None:
-        self._callback, self._trajectory, self._probe = callback, trajectory, trajectory.probe(callback)
+    def __init__(self, callback: SkipSGD, context: Context) -> None:
+        self._callback, self.context, self._probe = callback, context, context.probe
         self._require_split()
-        self._heldout = Sample(callback, trajectory, "heldout", trajectory.data.loss_samples, urgent=True)
+        self._heldout = context.sample("heldout", urgent=True)
         if verdict := self._probe.refusal or self._probe.doubt:
             raise verdict
-        if trajectory.fit.leaks.found(trajectory.data.source("heldout", callback.heldout)):
+        if not (self._heldout.possible or self._heldout.absent):
             raise Withheld("Its `heldout` shares samples with the training set. Pass samples that training never sees.")
         if self._heldout.size < MIN_HELDOUT and (self._heldout.size or not self._heldout.possible):
             raise SetupError(
                 f"`SkipSGD` needs at least {MIN_HELDOUT} usable held-out samples to judge a tail, and `heldout` gives "
                 f"{self._heldout.size}. Pass a larger loader."
             )
-        self._pipelines = PipelineCheck(trajectory, self._probe, self._heldout, early=True)
+        self._pipelines = PipelineCheck(context, self._probe, self._heldout, early=True)
         self._screen = Screen()
         self._recent: deque[bool] = deque(maxlen=_RECENT)
         self._counts = {"count": 0, "out_of_range": 0, "unjudged": 0, "in_a_row": 0}
         self._range = -math.inf, math.inf
-        epoch = trajectory.data.updates_per_epoch
+        epoch = context.data.updates_per_epoch
         self._patience = callback.patience or (_PATIENCE_WITHOUT_EPOCHS if math.isinf(epoch) else int(epoch))
         callback.skipped = 0
-        trajectory.card.facts["SkipSGD"] = (
-            f"{callback.tail} tail at {callback.threshold:g}, {'exact' if callback.exact else 'screened'}"
-            + (
-                ", as a dry run"
-                if callback.dry_run
-                else ". Its held-out data steers training, so scores on it are optimistic"
-            )
+        context.notes.fact(
+            "SkipSGD",
+            (
+                f"{callback.tail} tail at {callback.threshold:g}, {'exact' if callback.exact else 'screened'}"
+                + (
+                    ", as a dry run"
+                    if callback.dry_run
+                    else ". Its held-out data steers training, so scores on it are optimistic"
+                )
+            ),
         )
 
     def _require_split(self) -> None:
@@ -143,19 +153,19 @@ class _SkipMeter(Meter):
         moment.skipped = True
         if self._counts["in_a_row"] >= self._patience:
             moment.close()
-            self._trajectory.trainer.should_stop = True
-            self._trajectory.card.omit(
+            self.context.trainer.should_stop = True
+            self.context.notes.omit(
                 f"`SkipSGD` asked the fit to stop after {self._patience:,} skips in a row, its `patience`. On the low "
                 "tail this means that the model has memorised the training set. To go on, lower `threshold`."
             )
 
     def _say_pipelines_differ(self) -> None:
-        self._trajectory.card.omit(
+        self.context.notes.omit(
             f"{DIFFERENT} `SkipSGD` skips nothing from here on. Pass it `heldout=` with the training pipeline."
         )
 
     def _is_abnormal(self, moment: Moment, update: PendingUpdate) -> bool:
-        loss, n = moment.mean_loss(self._probe, update.batches), count_of(update.batches)
+        loss, n = moment.loss(self._probe, update.batches).item(), count_of(update.batches)
         if not math.isfinite(loss + update.loss()):
             self._counts["out_of_range"] += 1
             return self._callback.tail != "low"
@@ -165,7 +175,7 @@ class _SkipMeter(Meter):
             limits = self._screen.limits_for(n, lambda: self._limits(moment, n))
         except _Unjudged:
             self._counts["unjudged"] += 1
-            self._trajectory.card.omit(
+            self.context.notes.omit(
                 "`SkipSGD` kept updates that it could not judge: held-out losses were not finite, or not to be had."
             )
             return False
@@ -179,10 +189,13 @@ class _SkipMeter(Meter):
         return skip_limits(rate, n, self._callback.threshold, self._callback.tail)
 
     def measure(self, moment: Moment) -> None:
-        moment.figures |= {f"vp_skip/{name}": self._counts[name] for name in ("count", "out_of_range", "unjudged")}
-        moment.figures["vp_skip/fraction"] = (
+        moment.scalars |= {f"vp_skip/{name}": self._counts[name] for name in ("count", "out_of_range", "unjudged")}
+        moment.scalars["vp_skip/fraction"] = (
             0.0 if self._pipelines.differ else sum(self._recent) / (len(self._recent) or 1)
         )
+
+    def findings(self, curves: Mapping[str, Curve]) -> Iterable[tuple[int, str]]:
+        return [(5, f"SkipSGD found {self._counts['count']:,} updates abnormal.")]
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -1,17 +1,14 @@
 """Whether a run is the plain SGD that [VN]'s sums assume, and whether its theorem covers the run."""
 
-from typing import TYPE_CHECKING, Any
-
 import torch
 from torch import Tensor
 
-from lightning_vp.callbacks import refusals
-from lightning_vp.callbacks.moment import Moment
 from lightning_vp.core.space import storage_of
+from lightning_vp.engine import refusals
+from lightning_vp.engine.context import Context
+from lightning_vp.engine.diagnostic import Diagnostic
+from lightning_vp.engine.moment import Moment
 from lightning_vp.probing import internals
-
-if TYPE_CHECKING:
-    from lightning_vp.callbacks.trajectory import Trajectory
 
 _SGD_OPTIONS = {"momentum": "momentum", "weight_decay": "weight decay", "maximize": "`maximize`"}
 
@@ -27,8 +24,8 @@ class Coverage:
         uncovered: why else [141] does not apply, or None.
     """
 
-    def __init__(self, trajectory: "Trajectory", edited: bool) -> None:
-        self._trajectory, self._edited = trajectory, edited
+    def __init__(self, context: Context, edited: bool) -> None:
+        self.context, self._edited = context, edited
         self._expected: tuple[Tensor, Tensor] | None = None
         self.not_sgd: str | None = None
         self.uncovered: str | None = None
@@ -39,27 +36,27 @@ class Coverage:
         if self.not_sgd:
             return
         self.uncovered = self.uncovered or self._exclusion(moment)
-        space, update = self._trajectory.space, moment.update
+        space, update = self.context.space, moment.update
         if update is not None and moment.applied:
             expected = update.gradient()
             for part, group in zip(space.split(expected), space.groups, strict=True):
                 part *= -float(update.rates[group])
             length = space.norm(expected)
-            torch._foreach_add_(space.split(expected), [storage_of(p) for p in space.parameters])
+            internals.add_each(space.split(expected), [storage_of(p) for p in space.parameters])
             self._expected = expected, length
 
     def verify(self) -> None:
         """Compare the weights after the update with plain SGD's. This finds hooks that clip, mask or project."""
         if self._expected is None:
             return
-        (expected, length), self._expected, space = self._expected, None, self._trajectory.space
+        (expected, length), self._expected, space = self._expected, None, self.context.space
         rounding = max(torch.finfo(p.dtype).eps for p in space.parameters) * (space.norm(expected) + length)
-        torch._foreach_sub_(space.split(expected), [storage_of(p) for p in space.parameters])
+        internals.add_each(space.split(expected), [storage_of(p) for p in space.parameters], -1.0)
         if space.norm(expected) > 1e-3 * length + 2 * rounding:
             self.not_sgd = "the weights were seen to move by something other than ηG"
 
     def _departure(self) -> str | None:
-        trainer, optimizer = self._trajectory.trainer, self._trajectory.optimizer
+        trainer, optimizer = self.context.trainer, self.context.optimizer
         if not isinstance(optimizer, torch.optim.SGD):
             return f"the optimizer is {type(optimizer).__name__}"
         for option, words in _SGD_OPTIONS.items():
@@ -71,23 +68,23 @@ class Coverage:
         return None
 
     def _exclusion(self, moment: Moment) -> str | None:
-        trajectory = self._trajectory
-        callbacks: list[Any] = list(trajectory.callbacks)
-        if any(callback.kind == "SkipSGD" and not callback.dry_run for callback in callbacks):
-            return "`SkipSGD` chooses the updates by the data"
-        if refusals.follows_a_metric(trajectory.trainer):
+        context = self.context
+        for callback in context.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, Diagnostic) and callback.needs.changes_training:
+                return f"`{callback.name}` chooses the updates by the data"
+        if refusals.follows_a_metric(context.trainer):
             return "the learning rate follows a monitored metric"
-        if not trajectory.trainer.lightning_module.automatic_optimization:
+        if not context.trainer.lightning_module.automatic_optimization:
             return "under manual optimization the module decides on the updates"
-        hooked = any(any(internals.tensor_hooks(p)) for p in trajectory.space.parameters)
+        hooked = any(any(internals.tensor_hooks(p)) for p in context.space.parameters)
         if (
             hooked
             or self._edited
-            or internals.overrides(trajectory.trainer.lightning_module, "backward", "on_after_backward")
+            or internals.overrides(context.trainer.lightning_module, "backward", "on_after_backward")
         ):
             return "`backward`, a hook after it or a tensor hook may change the gradient, and probes run none"
-        if not trajectory.data.repeats:
+        if not context.data.repeats:
             return "the size of the training set is not known"
-        if moment.buffers is not None and any(trajectory.ranks.gather(bool(moment.buffers.changed()))):
+        if moment.buffers is not None and any(context.ranks.gather(bool(moment.buffers.changed()))):
             return "the model has buffers that follow the data, as BatchNorm's do"
         return None

@@ -4,19 +4,17 @@ import dataclasses
 import math
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from lightning_vp.callbacks.inputs import Sample
-from lightning_vp.callbacks.moment import Moment, PendingUpdate
 from lightning_vp.core.screening import Screen, SpikeFilter, skip_limits
+from lightning_vp.engine.context import Context
+from lightning_vp.engine.moment import Moment, PendingUpdate
+from lightning_vp.engine.samples import Sample
 from lightning_vp.probing.pieces import Piece, count_of
 from lightning_vp.probing.probe import Probe
 from lightning_vp.reporting.run_card import table
-
-if TYPE_CHECKING:
-    from lightning_vp.callbacks.trajectory import Trajectory
 
 MAX_RECORDS = 1000
 _WORST_SAMPLES = 8
@@ -69,8 +67,8 @@ class Watch:
         count: all that were confirmed.
     """
 
-    def __init__(self, trajectory: "Trajectory", probe: Probe, heldout: Sample, threshold: float) -> None:
-        self._trajectory, self._probe, self._heldout, self._threshold = trajectory, probe, heldout, threshold
+    def __init__(self, context: Context, probe: Probe, heldout: Sample, threshold: float) -> None:
+        self.context, self._probe, self._heldout, self._threshold = context, probe, heldout, threshold
         self._filter, self._screen = SpikeFilter(), Screen()
         self.records: list[AbnormalBatch] = []
         self.count = 0
@@ -90,17 +88,15 @@ class Watch:
             return
         samples = self._worst(update, scores.pieces, scores.samples)
         log10_p, index, mean = log_p / math.log(10), samples[0].batch_index, scores.mean.item()
-        self.records.append(
-            AbnormalBatch(moment.step, moment.epoch, index, mean, log10_p, samples, self._trajectory.index)
-        )
+        self.records.append(AbnormalBatch(moment.step, moment.epoch, index, mean, log10_p, samples, self.context.index))
         if len(self.records) > MAX_RECORDS:
             self.records.remove(max(self.records, key=lambda record: record.log10_p))
         self.count += 1
-        moment.figures |= {"vp_watch/count": self.count, "vp_watch/log10_p": log10_p}
+        moment.scalars |= {"vp_watch/count": self.count, "vp_watch/log10_p": log10_p}
 
     def _log_p(self, moment: Moment, update: PendingUpdate) -> float:
         """Return ln p in the high tail, or 0 for a batch that is cleared or cannot be judged."""
-        loss, n = moment.mean_loss(self._probe, update.batches), count_of(update.batches)
+        loss, n = moment.loss(self._probe, update.batches).item(), count_of(update.batches)
         if self._screen.clears(loss, n) or (rate := moment.rate(self._probe, self._heldout.pieces)) is None:
             return 0.0
         # The Chernoff level at which a Gaussian tail has this p-value. It only steers the screening.
@@ -111,7 +107,7 @@ class Watch:
         return rate.log_p_value(loss, n).item() if loss > rate.mean else 0.0
 
     def _worst(self, update: PendingUpdate, pieces: list[Piece], losses: Tensor) -> tuple[SuspectSample, ...]:
-        origins = self._trajectory.ranks.gather(update.origins)
+        origins = self.context.ranks.gather(update.origins)
         places = [
             (rank, piece.index or 0, origins[rank][piece.index], position)
             for piece in pieces
@@ -152,7 +148,7 @@ class Watch:
         """Continue from `state_dict`."""
         self.records[:] = [
             AbnormalBatch(
-                step, epoch, batch, loss, log10_p, tuple(SuspectSample(*x) for x in samples), self._trajectory.index
+                step, epoch, batch, loss, log10_p, tuple(SuspectSample(*x) for x in samples), self.context.index
             )
             for step, epoch, batch, loss, log10_p, samples in state["records"]
         ]

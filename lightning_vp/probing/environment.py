@@ -13,7 +13,7 @@ from lightning_vp.probing.observers import ignore
 
 def silence(module: nn.Module) -> None:
     """Make a LightningModule's `log`, `log_dict` and `print` do nothing. Other modules are left alone."""
-    if "_trainer" in vars(module):
+    if internals.is_lightning_module(module):
         vars(module).update(log=ignore, log_dict=ignore, print=ignore)
 
 

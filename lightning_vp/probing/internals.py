@@ -1,7 +1,7 @@
 """Every private name of Lightning and torch that the library relies on. tests/test_internals.py pins each one."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,24 @@ from torch.optim import Optimizer
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 #: Where the hooks that do nothing are defined, in either of Lightning's packages and in this one.
-_DEFAULT_HOOKS = {"lightning_vp.callbacks.base"} | {
+_DEFAULT_HOOKS = {"lightning_vp.engine.diagnostic"} | {
     f"{package}.{module}"
     for package in ("lightning.pytorch", "pytorch_lightning")
     for module in ("core.hooks", "core.module", "callbacks.callback")
 }
+
+
+def class_names(instance: object) -> set[str]:
+    """Return the names of an object's classes. Lightning's two packages have distinct classes of the same names."""
+    return {cls.__name__ for cls in type(instance).__mro__}
+
+
+def subclasses(cls: type) -> Iterator[type]:
+    """Yield every class that derives from `cls`."""
+    direct: list[type] = type.__subclasses__(cls)
+    for subclass in direct:
+        yield subclass
+        yield from subclasses(subclass)
 
 
 def logger_step(trainer: Trainer) -> int:
@@ -98,18 +111,6 @@ def overrides(owner: object, *hooks: str) -> bool:
     return any(definer not in _DEFAULT_HOOKS for definer in definers)
 
 
-def skip_hooks(callback: object, hooks: Iterable[str], skipped: bool) -> None:
-    """Make Lightning pass over some of a callback's hooks, or undo that. It calls only those that are callable.
-
-    Calling an empty hook takes Lightning some 20 µs, which for four callbacks is 3% of a small model's step.
-    """
-    for hook in hooks:
-        if skipped:
-            vars(callback)[hook] = None
-        else:
-            vars(callback).pop(hook, None)
-
-
 def unscales_in_step(optimizer: Optimizer) -> bool:
     """Say whether gradients are still multiplied by the loss scale when the optimizer is about to step."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)
@@ -123,6 +124,21 @@ def tensor_hooks(tensor: Tensor) -> list[dict[int, Any]]:
 def backward_hooks(module: nn.Module) -> list[dict[int, Any]]:
     """Return the dicts that hold the hooks on a module's backward pass."""
     return [module._backward_hooks, module._backward_pre_hooks]
+
+
+def is_lightning_module(module: nn.Module) -> bool:
+    """Say whether a module is a LightningModule, of either package."""
+    return "_trainer" in vars(module)
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy many tensors in one call."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def add_each(targets: Sequence[Tensor], terms: Sequence[Tensor], factor: float = 1.0) -> None:
+    """Add to many tensors in one call."""
+    torch._foreach_add_(list(targets), list(terms), alpha=factor)
 
 
 def version_of(tensor: Tensor) -> float:

@@ -18,6 +18,8 @@ from typing import Any
 
 import torch
 
+from lightning_vp.probing.internals import subclasses
+
 #: A lock that another thread held at the fork is never released. No batch takes this long.
 _PATIENCE = 120.0
 
@@ -26,15 +28,8 @@ class NotIsolated(Exception):
     """The code could not be run in a process of its own."""
 
 
-def _subclasses(cls: type) -> Iterator[type]:
-    subclasses: list[type] = type.__subclasses__(cls)
-    for subclass in subclasses:
-        yield subclass
-        yield from _subclasses(subclass)
-
-
 def _class_at(address: int, name: str) -> type:
-    return next(cls for cls in _subclasses(object) if id(cls) == address and cls.__qualname__ == name)
+    return next(cls for cls in subclasses(object) if id(cls) == address and cls.__qualname__ == name)
 
 
 def _function(code: bytes, module: str, defaults: Any, values: list[Any]) -> types.FunctionType:

@@ -50,7 +50,7 @@ class Probe:
         Raises `Withheld` if the probe has failed a check. A `trial` gives no figure, and so may run despite a doubt.
         """
         if verdict := self.refusal or (None if trial else self.doubt):
-            raise Withheld(str(verdict), verdict.failure)
+            raise Withheld(str(verdict))
         with Sandbox.opened(self.subject, "train" if train else self.recipe.eval_mode, earlier, dtype) as sandbox:
             yield Passes(self.subject, sandbox, self.recipe, self.ranks, seed_for(self._seed, step), self._on_pass)
 

@@ -63,19 +63,21 @@ class Replay:
         self._streams_agree = True
 
     def judge(self, buffers: SavedBuffers | None, other: Piece | None) -> Earlier:
-        """Set the probe's `doubt` or `refusal`, and return the state from which it gives training's loss.
+        """Set the probe's `doubt`, and return the state from which it gives training's loss.
+
+        Raises `Withheld` if the step must never be probed.
 
         Args:
             other: an earlier training batch, which shows whether one step leaves state that the next depends on.
         """
         probe, step = self._probe, self._step
         if changed := next(filter(None, self._ranks.gather(step.unrestorable)), None):
-            probe.refusal = Withheld(
+            raise Withheld(
                 f"`training_step` changes {changed}. A probe could not undo that, so the step is not probed. {_LOST}. "
                 "To get them, pass a `loss_fn` that only computes the loss."
             )
         wanted = math.nan if step.loss is None else step.loss.item()
-        if probe.refusal or not self._all(math.isfinite(wanted)):
+        if not self._all(math.isfinite(wanted)):
             return buffers
         probe.doubt = None
         with probe.open(0, train=True, earlier=buffers, dtype=None, trial=True) as passes:
@@ -84,12 +86,11 @@ class Replay:
                 return buffers
             if not self._all(self._agrees(self._loss(passes), first, 0.1)):
                 probe.subject.stage.intact = False
-                probe.refusal = Withheld(
+                raise Withheld(
                     "`training_step` gave two different losses for one batch, state and seed, so it draws on something "
                     "that probes cannot reach. It is not probed again. If that is a generator or a counter, two trial "
                     f"passes have advanced it. {_LOST}. To get them, pass a `loss_fn` that uses torch's generators."
                 )
-                return buffers
             if not self._all(self._streams_agree) and self._all(self._within_chance(passes, wanted)):
                 return buffers
         if not probe.space.sharded and self._replays_from_its_own_state(wanted, other):

@@ -205,7 +205,7 @@ class Sandbox:
     def _move(self, offset: Tensor | None, sign: float) -> None:
         self._position = None if offset is None else (weakref.ref(offset), internals.version_of(offset), sign)
         if offset is None:
-            torch._foreach_copy_([storage_of(p) for p in self.parameters], self._weights)
+            internals.copy_each([storage_of(p) for p in self.parameters], self._weights)
             return
         for p, weight, part in zip(self.parameters, self._weights, self._space.split(offset), strict=True):
             torch.add(weight, part, alpha=sign, out=storage_of(p))

@@ -334,9 +334,9 @@ class LoaderSamples(Source):
         """Cut samples into parts and batches, and load this process's share of each. All processes get equal rows."""
         rank, sharers = (self._ranks.rank, self._ranks.size) if shared else (0, 1)
         order, size = order[: math.ceil(count * sharers / self._ranks.size)], size * sharers
-        if getattr(self.loader, "drop_last", False) and len(order) >= size:
+        if getattr(self.loader, "drop_last", False) and len(order) >= size * parts:
             full = _chunked(order[: len(order) // size * size], size, False)
-            spans = [full[part::parts] for part in range(min(parts, len(full)))]
+            spans = [full[part::parts] for part in range(parts)]
         else:
             parts = parts if len(order) >= 2 * parts else 1
             halves = [order[len(order) * part // parts : len(order) * (part + 1) // parts] for part in range(parts)]

@@ -1,10 +1,10 @@
-"""Several runs in one figure."""
+"""Several runs in one plot."""
 
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure as Plot
 
 from lightning_vp.reporting import plotting
 from lightning_vp.reporting.reading import Run, read_run
@@ -15,8 +15,8 @@ _DEFAULT_TAGS = ("vp_loss/gap", "vp_abnormality/dataset", "vp_sharpness/isotropi
 
 def compare_runs(
     runs: Mapping[str, Source] | Sequence[str | os.PathLike[str]], tags: Sequence[str] | None = None
-) -> Figure:
-    """Return a Matplotlib figure with a panel for each tag and a curve for each run, with 95% bands where logged.
+) -> Plot:
+    """Return a Matplotlib plot with a panel for each tag and a curve for each run, with 95% bands where logged.
 
     Args:
         runs: log folders, or results of `read_run`, by the name that the legend shows. A list of folders uses theirs.
@@ -36,15 +36,15 @@ def compare_runs(
         raise ValueError(f"No run has the tag {missing[0]!r}. Pass `tags=` from: {', '.join(known)}.")
     columns = min(len(tags), 3)
     rows = -(-len(tags) // columns)
-    figure = Figure(figsize=(3.4 * columns, 2.6 * rows + 0.4), dpi=200, layout="constrained")
+    plot = Plot(figsize=(3.4 * columns, 2.6 * rows + 0.4), dpi=200, layout="constrained")
     handles = {}
     for index, tag in enumerate(tags, start=1):
-        axes = figure.add_subplot(rows, columns, index)
+        axes = plot.add_subplot(rows, columns, index)
         plotting.label(axes, "Step", tag.removeprefix("vp_"))
         for style, (name, curves) in enumerate(scalars.items()):
             if tag in curves:
                 plotting.curve(axes, curves, tag, name, style)
                 handles[name] = axes.lines[-1]
         plotting.logarithmic(axes, "y", [x for curves in scalars.values() if tag in curves for x in curves[tag].values])
-    figure.legend(handles=list(handles.values()), loc="outside upper center", ncols=min(len(handles), 4), frameon=False)
-    return figure
+    plot.legend(handles=list(handles.values()), loc="outside upper center", ncols=min(len(handles), 4), frameon=False)
+    return plot

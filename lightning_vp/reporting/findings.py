@@ -1,7 +1,7 @@
 """Plain sentences about a run. Each claims only what its error bar or p-value supports."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_vp.core.rate_function import RateFunction
-from lightning_vp.reporting.reading import NOISE_SCALE, Curve, band_tags
+from lightning_vp.reporting.reading import Curve, band_tags
 
 Curves = Mapping[str, Curve]
+NOISE_SCALE = "vp_gradient/noise_scale"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def _rounded(value: float) -> str:
     return f"{float(format(value, '.2g')):,g}"
 
 
-def memorisation(curves: Curves, gap: Gap, suffix: str) -> list[str]:
+def memorisation(curves: Curves, gap: Gap) -> list[str]:
     """Say whether the training set's loss is abnormally low, and since when."""
     if gap.train is None or not gap.train.isfinite().all():
         return []
@@ -49,7 +50,7 @@ def memorisation(curves: Curves, gap: Gap, suffix: str) -> list[str]:
         f"at step {gap.step:,} the held-out loss is {heldout:.3g} and the training loss {train:.3g}, a gap of "
         f"{heldout - train:.2g} ± {error:.2g} (95%)"
     )
-    onset = _last(curves, f"vp_abnormality/onset{suffix}", gap.step)
+    onset = _last(curves, "vp_abnormality/onset", gap.step)
     if onset is not None:
         return [f"The model is memorising, and has been since step {int(onset):,}: {evidence}."]
     if heldout - train > error:
@@ -64,7 +65,7 @@ def sharpness(curves: Curves, step: int) -> list[str]:
     sentences = []
     for tag, curve in curves.items():
         names = band_tags(tag)
-        if not tag.startswith("vp_sharpness/") or names is None or names[0] not in curves or curve.steps[-1] != step:
+        if not tag.startswith("vp_sharpness/") or names[0] not in curves or curve.steps[-1] != step:
             continue
         lower, upper = (curves[name].values for name in names)
         if len(lower) != len(curve.steps) or len(upper) != len(curve.steps):
@@ -107,13 +108,13 @@ def _beyond_chance(count: int, tested: int, level: float, least_log10_p: float, 
 
 
 def bad_batches(
-    curves: Curves, omitted: Mapping[str, int], gap: Gap, suffix: str, watched: int, threshold: float | None
+    curves: Curves, omitted: Callable[[str], int], gap: Gap, watched: int, threshold: float | None
 ) -> list[str]:
     """Say whether batches had an abnormally high loss: of all `watched` ones, or else of those that were measured."""
-    total = _last(curves, f"vp_watch/count{suffix}") if threshold else None
-    tag = ("vp_abnormality/log10_p/high" if total is None else "vp_watch/log10_p") + suffix
+    total = _last(curves, "vp_watch/count") if threshold else None
+    tag = "vp_abnormality/log10_p/high" if total is None else "vp_watch/log10_p"
     # A p-value is left out of its curve when the loss is not finite, or above every held-out loss.
-    log10_ps = [*curves.get(tag, Curve([], [])).values, *[-math.inf] * omitted.get(tag, 0)]
+    log10_ps = [*curves.get(tag, Curve([], [])).values, *[-math.inf] * omitted(tag)]
     if total is not None and threshold:
         count, tested, level = int(total), watched, threshold
         batches, advice = "batches", " The vp_watch text lists their worst samples." * bool(total)
@@ -127,11 +128,11 @@ def bad_batches(
     return [f"{'Some data looks bad' if bad else 'There is no clear sign of bad data'}: {evidence}.{advice}"]
 
 
-def others(curves: Curves, step: int) -> list[str]:
-    """Report the noise scale, if there is one from `step`, at which gradients were last measured, and the skips."""
+def noise_scale(curves: Curves, step: int) -> list[str]:
+    """Report the noise scale, if there is one from `step`, at which gradients were last measured."""
     sentences = []
     if (scale := _last(curves, NOISE_SCALE, step)) is not None:
-        lower, upper = (_rounded(_last(curves, tag) or math.inf) for tag in band_tags(NOISE_SCALE) or ())
+        lower, upper = (_rounded(_last(curves, tag) or math.inf) for tag in band_tags(NOISE_SCALE))
         sentences.append(
             f"At step {step:,} the gradient noise scale is {_rounded(scale)} samples (95%: {lower} to {upper})."
         )
@@ -140,6 +141,4 @@ def others(curves: Curves, step: int) -> list[str]:
             f"At step {step:,} the gradient noise scale is at least {_rounded(least)} samples: the mean gradient is "
             "lost in noise."
         )
-    if (count := _last(curves, "vp_skip/count")) is not None:
-        sentences.append(f"SkipSGD found {int(count):,} updates abnormal.")
     return sentences

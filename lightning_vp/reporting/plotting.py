@@ -1,11 +1,11 @@
-"""The look of every figure: Okabe and Ito's colours, which colour-blind readers can tell apart, and line styles."""
+"""The look of every plot: Okabe and Ito's colours, which colour-blind readers can tell apart, and line styles."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure as Plot
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from lightning_vp.reporting.reading import Curve, band_tags
@@ -20,13 +20,13 @@ def literal(text: str) -> str:
     return text.replace("$", r"\$").replace("_", " _", text.startswith("_"))
 
 
-def panel(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
-    """Return a figure with one labelled plot. Its margins are fixed, since fitting them doubles the time to draw."""
-    figure = Figure(figsize=(4.125, 3.1), dpi=160)
-    axes = figure.add_axes((0.22, 0.155, 0.75, 0.75))
+def panel(title: str, x_label: str, y_label: str) -> tuple[Plot, Axes]:
+    """Return a plot with one labelled plot. Its margins are fixed, since fitting them doubles the time to draw."""
+    plot = Plot(figsize=(4.125, 3.1), dpi=160)
+    axes = plot.add_axes((0.22, 0.155, 0.75, 0.75))
     axes.set_title(literal(title), fontsize=10, y=1.0, loc="right")
     label(axes, x_label, y_label)
-    return figure, axes
+    return plot, axes
 
 
 def label(axes: Axes, x_label: str, y_label: str) -> None:
@@ -59,7 +59,7 @@ def line(axes: Axes, x: Any, y: Any, name: str, style: int, dashes: str = "-") -
 def curve(axes: Axes, curves: Curves, tag: str, name: str, style: int, dashes: str = "-") -> None:
     """Draw a tag's curve, with its 95% band if it has a narrow enough one to be read."""
     colour, edges = line(axes, *curves[tag], name, style, dashes), band_tags(tag)
-    if edges and all(edge in curves and curves[edge].steps == curves[tag].steps for edge in edges):
+    if all(edge in curves and curves[edge].steps == curves[tag].steps for edge in edges):
         lower, upper = (curves[edge].values for edge in edges)
         if max(high - low for low, high in zip(lower, upper, strict=True)) < 4 * max(map(abs, curves[tag].values)):
             axes.fill_between(curves[tag].steps, lower, upper, color=colour, alpha=0.15, linewidth=0)

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-_BANDED = ("vp_sharpness/", "vp_penalty/", "vp_output_sensitivity/", "vp_sensitivity/", "vp_curvature/")
-NOISE_SCALE = "vp_gradient/noise_scale"
-
 
 class Curve(NamedTuple):
     """One tag's points, in order of step."""
@@ -16,11 +13,8 @@ class Curve(NamedTuple):
     values: list[float]
 
 
-def band_tags(tag: str) -> tuple[str, str] | None:
-    """Return the tags of the edges of `tag`'s 95% band, if it has one."""
-    variants = {"ref", "debiased", "stderr", "at_least"} & set(tag.split("/")[2:])
-    if variants or not tag.startswith((*_BANDED, NOISE_SCALE)):
-        return None
+def band_tags(tag: str) -> tuple[str, str]:
+    """Return the tags under which the edges of `tag`'s 95% band are logged, if it has one."""
     return f"vp_bands/{tag.removeprefix('vp_')}/lower", f"vp_bands/{tag.removeprefix('vp_')}/upper"
 
 

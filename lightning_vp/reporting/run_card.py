@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 
 class DiagnosticWarning(UserWarning):
@@ -27,18 +27,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 class RunCard:
     """Collects plain sentences during a fit.
 
-    Args:
-        intact: says whether probes have put back all that they were seen to change.
-
     Attributes:
         facts: what was measured and how, by topic.
         omissions: what was left out and why.
     """
 
-    def __init__(self, speaks: bool, intact: Callable[[], bool]) -> None:
+    def __init__(self, speaks: bool) -> None:
         self.facts: dict[str, str] = {}
         self.omissions: list[str] = []
-        self._speaks, self._intact = speaks, intact
+        self._speaks = speaks
 
     def omit(self, message: str, category: type[Warning] | None = DiagnosticWarning) -> None:
         """Record that something is left out, and warn of it the first time unless `category` is None."""
@@ -46,15 +43,6 @@ class RunCard:
             self.omissions.append(message)
             if category and self._speaks:
                 warnings.warn(f"lightning_vp: {message}", category, stacklevel=2)
-
-    def failure(self, what: str, cause: str) -> str:
-        """Return the message for something that raised an error and is switched off."""
-        effect = "Training is unaffected" if self._intact() else "A probe changed state that could not be put back"
-        return f"{what} failed and is switched off for the rest of the fit. {effect}. The cause: {cause}"
-
-    def failed(self, what: str, error: BaseException) -> None:
-        """Record that `what` raised `error` and is switched off."""
-        self.omit(self.failure(what, f"{type(error).__name__}: {error}"), DiagnosticFailure)
 
     def markdown(self, findings: Sequence[str]) -> str:
         """Return the card."""

@@ -11,22 +11,23 @@ from torch import Tensor
 
 from lightning_vp.core.estimate import Estimate
 from lightning_vp.reporting.reading import Curve, band_tags
+from lightning_vp.reporting.tags import Catalogue
 
 #: None stands for a figure that was measured and has no value this time. A monitor sees it as NaN.
-Figure = Tensor | float | Estimate | None
+Scalar = Tensor | float | Estimate | None
 _BINS = 60
 _LARGEST = torch.finfo(torch.float32).max  # TensorBoard stores anything larger as inf
 
 
-def _numbers(figures: Mapping[str, Figure]) -> dict[str, float]:
+def _numbers(scalars: Mapping[str, Scalar], catalogue: Catalogue) -> dict[str, float]:
     """Expand estimates into their tags, and fetch all values in one transfer."""
     flat: dict[str, Tensor | float] = {}
-    for tag, figure in figures.items():
-        flat[tag] = figure.value if isinstance(figure, Estimate) else math.nan if figure is None else figure
-        if isinstance(figure, Estimate) and (stderr := figure.stderr) is not None:
+    for tag, scalar in scalars.items():
+        flat[tag] = scalar.value if isinstance(scalar, Estimate) else math.nan if scalar is None else scalar
+        if isinstance(scalar, Estimate) and (stderr := scalar.stderr) is not None:
             flat[f"{tag}/stderr"] = stderr
-            if (names := band_tags(tag)) and (width := figure.half_width) is not None:
-                flat[names[0]], flat[names[1]] = figure.value - width, figure.value + width
+            if catalogue.has_band(tag) and (width := scalar.half_width) is not None:
+                flat.update(zip(band_tags(tag), (scalar.value - width, scalar.value + width), strict=True))
     tensors = {tag: value.double() for tag, value in flat.items() if isinstance(value, Tensor)}
     if tensors:
         flat.update(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))
@@ -53,8 +54,8 @@ class Writer:
         omitted: how many values were left out of each tag.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, catalogue: Catalogue) -> None:
+        self._trainer, self._catalogue = trainer, catalogue
         self.curves: dict[str, Curve] = {}
         self.latest: dict[str, tuple[int, float]] = {}
         self.omitted: Counter[str] = Counter()
@@ -66,10 +67,10 @@ class Writer:
         loggers: list[Any] = self._trainer.loggers
         return [logger.experiment for logger in loggers if is_board(logger)]
 
-    def log(self, step: int, figures: Mapping[str, Figure]) -> None:
-        """Log `figures` at `step`."""
+    def log(self, step: int, scalars: Mapping[str, Scalar]) -> None:
+        """Log `scalars` at `step`."""
         fresh = {}
-        for tag, value in _numbers(figures).items():
+        for tag, value in _numbers(scalars, self._catalogue).items():
             if tag in self.latest and self.latest[tag][0] == step:
                 continue
             self.latest[tag] = step, value
@@ -78,7 +79,7 @@ class Writer:
                 curve = self.curves.setdefault(tag, Curve([], []))
                 curve.steps.append(step)
                 curve.values.append(value)
-            elif figures.get(tag, value) is not None:
+            elif scalars.get(tag, value) is not None:
                 self.omitted[tag] += 1
         if fresh and self._trainer.is_global_zero:
             for logger in self._trainer.loggers:

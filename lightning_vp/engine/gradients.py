@@ -5,12 +5,12 @@ from functools import cache
 
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 
-from lightning_vp.callbacks.capture import Capture
-from lightning_vp.callbacks.moment import PendingUpdate
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.core.space import ParameterSpace
+from lightning_vp.engine.capture import Capture
+from lightning_vp.engine.moment import PendingUpdate
 from lightning_vp.probing import internals
 from lightning_vp.probing.pieces import lined_up
 
@@ -22,18 +22,6 @@ def trains_others(optimizer: Optimizer, known: Collection[int]) -> bool:
             if id(p) not in known and p.requires_grad and p.numel():
                 return True
     return False
-
-
-def may_recover(trainer: Trainer, optimizer: Optimizer) -> bool:
-    """Say whether anything could keep a gradient that is not finite from reaching the weights."""
-    step = "on_before_optimizer_step"
-    return (
-        type(optimizer) not in (SGD, Adam, AdamW)
-        or getattr(trainer.precision_plugin, "scaler", None) is not None
-        or trainer.gradient_clip_algorithm == "value"
-        or internals.overrides(type(trainer.lightning_module), step, "configure_gradient_clipping", "optimizer_step")
-        or any(internals.overrides(type(callback), step) for callback in trainer.callbacks)  # type: ignore[attr-defined]
-    )
 
 
 def _named(trainer: Trainer, optimizer: Optimizer) -> dict[str, Tensor]:

@@ -2,36 +2,36 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from torch.optim import Optimizer
 
-from lightning_vp.callbacks.meter import SetupError
 from lightning_vp.core.schedules.admissible import Ghost
 from lightning_vp.core.space import ParameterSpace, is_sharded
+from lightning_vp.engine.data import FitData
+from lightning_vp.engine.guard import SetupError
+from lightning_vp.engine.settings import Settings
+from lightning_vp.probing.ghost import GhostTrajectory
+from lightning_vp.probing.internals import class_names
 from lightning_vp.probing.loaders import known_indices, shared_share
-
-if TYPE_CHECKING:
-    from lightning_vp.callbacks.base import Diagnostic
-    from lightning_vp.callbacks.trajectory import Trajectory
+from lightning_vp.probing.sandbox import Subject
 
 _STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
 #: Subclasses of the above that keep weights or gradients where the library has not been run on them.
 _OTHER_STRATEGIES = {"DeepSpeedStrategy", "SingleDeviceXLAStrategy", "XLAStrategy"}
 
 
-def class_names(instance: object) -> set[str]:
-    """Return the names of an object's classes. Lightning's two packages have distinct classes of the same names."""
-    return {cls.__name__ for cls in type(instance).__mro__}
-
-
-def check_callbacks(trainer: Trainer, callbacks: Sequence["Diagnostic"]) -> None:
+def check_diagnostics(trainer: Trainer, callbacks: Sequence[Settings]) -> None:
     """Refuse what can be seen before the optimizers exist."""
-    for name, count in Counter(callback.kind for callback in callbacks).items():
+    for name, count in Counter(callback.name for callback in callbacks).items():
         if count > 1:
             raise SetupError(f"The Trainer has {count} `{name}` callbacks, which would write the same tags. Keep one.")
+    for pattern, count in Counter(tag.pattern for callback in callbacks for tag in callback.tags).items():
+        if count > 1:
+            raise SetupError(f"{count} callbacks declare the tag {pattern!r}. Give each its own.")
     for argument in ("seed", "budget"):
         if len({getattr(callback, argument) for callback in callbacks}) > 1:
             given = ", ".join(f"{type(callback).__name__}: {getattr(callback, argument)}" for callback in callbacks)
@@ -52,14 +52,14 @@ def check_callbacks(trainer: Trainer, callbacks: Sequence["Diagnostic"]) -> None
         raise SetupError(
             "`training_step` takes `dataloader_iter`, so a probe cannot hand it a batch. Take `batch` instead."
         )
-    if not module.automatic_optimization and any(callback.kind == "SkipSGD" for callback in callbacks):
+    for callback in (x for x in callbacks if x.needs.essential and not module.automatic_optimization):
         raise SetupError(
-            "`SkipSGD` cannot drop an update under manual optimization, where the module steps the optimizer itself. "
-            "Use automatic optimization, or `BatchAbnormality(watch=True)` to record abnormal batches."
+            f"`{callback.name}` cannot drop an update under manual optimization, where the module steps the optimizer. "
+            "Use automatic optimization, or a diagnostic that only records."
         )
 
 
-def check_optimizers(trainer: Trainer, callbacks: Sequence["Diagnostic"]) -> None:
+def check_optimizers(trainer: Trainer, callbacks: Sequence[Settings]) -> None:
     """Refuse optimizers that have no single gradient per update, and lists of losses that do not match them."""
     if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers):
         raise SetupError(
@@ -72,14 +72,6 @@ def check_optimizers(trainer: Trainer, callbacks: Sequence["Diagnostic"]) -> Non
                 f"`loss_fn` lists {len(callback.loss_fn)} functions and the module has {len(trainer.optimizers)} "
                 "optimizers. Give one for each, in the order of `configure_optimizers`."
             )
-
-
-def manual_optimization(callback: "Diagnostic") -> SetupError:
-    """Return the error for a probe that would have to run a manual `training_step`."""
-    return SetupError(
-        f"Under manual optimization `training_step` updates the weights, so `{type(callback).__name__}` cannot run it "
-        "as a probe. Pass `loss_fn=lambda module, batch: ...` with per-sample losses, or a list of one per optimizer."
-    )
 
 
 def check_sharding(space: ParameterSpace, ranks: int) -> None:
@@ -103,11 +95,19 @@ def follows_a_metric(trainer: Trainer) -> bool:
     return any(c.reduce_on_plateau or "ReduceLROnPlateau" in class_names(c.scheduler) for c in schedulers)
 
 
-def check_ghost(trajectory: "Trajectory", name: str, ghost: Ghost) -> None:
-    """Refuse a ghost that would not be independent of the training set."""
-    where, data = f"`references[{name!r}]`", trajectory.data
-    others = [("training", trajectory.trainer.train_dataloader, data.trained_indices)]
-    for callback in trajectory.callbacks:
+def checked_ghost(
+    data: FitData,
+    callbacks: Sequence[Settings],
+    optimizer: Optimizer,
+    subject: Callable[[], Subject],
+    name: str,
+    ghost: Ghost,
+) -> GhostTrajectory:
+    """Return a ghost's trajectory, unless it would not be independent of the training set."""
+    real = subject()
+    where, trainer = f"`references[{name!r}]`", real.stage.trainer
+    others = [("training", trainer.train_dataloader, data.trained_indices)]
+    for callback in callbacks:
         heldout = getattr(data.source("heldout", callback.heldout), "loader", None)
         others += [
             (role, x, known_indices(x)) for role, x in (("training", callback.train_data), ("held-out", heldout))
@@ -121,12 +121,13 @@ def check_ghost(trajectory: "Trajectory", name: str, ghost: Ghost) -> None:
                 f"The `data` of the Ghost in {where} shares samples with the {role} set, so the reference would not be "
                 "independent of it. Set aside a third split for the ghost."
             )
-    if follows_a_metric(trajectory.trainer):
+    if follows_a_metric(trainer):
         raise SetupError(
             f"The Ghost in {where} would follow a learning rate that depends on the data. Use a fixed learning-rate "
             "schedule, or a deterministic reference."
         )
-    if trajectory.space.sharded:
+    if real.space.sharded:
         raise SetupError(f"The Ghost in {where} needs a copy of the model, which FSDP cannot give. Use DDP.")
-    if not trajectory.trainer.lightning_module.automatic_optimization and len(trajectory.trainer.optimizers) > 1:
+    if not trainer.lightning_module.automatic_optimization and len(trainer.optimizers) > 1:
         raise SetupError(f"The Ghost in {where} cannot replay several optimizers. Use a deterministic reference.")
+    return GhostTrajectory(real, optimizer, ghost.data, callbacks[0].seed)

@@ -8,10 +8,9 @@ FORMAT = 2
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 has no marks of the schedules' covariances, and has running sums for a noise scale that needs none."""
+    """Format 1 has no marks of the schedules' covariances."""
     state = copy.deepcopy(state)
     for trajectory in state["trajectories"].values():
-        trajectory["meters"].pop("GradientProxies", None)
         for entry in trajectory["noises"]["noises"].values() if trajectory["noises"] else ():
             entry["marks"] = None
     return state | {"format": 2}

@@ -1,14 +1,14 @@
 """Checks that held-out data is held out."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from lightning_vp.callbacks.data import FitData
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.probing import contents, loaders
-from lightning_vp.probing.sources import LoaderSamples
+from lightning_vp.probing.sources import LoaderSamples, TrainingBatches
 from lightning_vp.reporting.run_card import RunCard
 
 #: Comparing is not free, so the next comparison waits until training has shown this many times as many rows.
@@ -31,8 +31,15 @@ class Leaks:
     Until a leak shows, the model has not seen the copies, so what was logged before it is right.
     """
 
-    def __init__(self, data: FitData, ranks: Ranks, card: RunCard, train_loader: Any) -> None:
-        self._data, self._ranks, self._card, self._train_loader = data, ranks, card, train_loader
+    def __init__(
+        self,
+        train: TrainingBatches,
+        ranks: Ranks,
+        card: RunCard,
+        loader: Any,
+        indices: Callable[[], Sequence[int] | None],
+    ) -> None:
+        self._train, self._ranks, self._card, self._train_loader, self._indices = train, ranks, card, loader, indices
         self._findings: dict[LoaderSamples, _Finding] = {}
         self._given: list[Tensor] = []
 
@@ -53,7 +60,7 @@ class Leaks:
 
     def _by_index(self, source: LoaderSamples) -> _Finding:
         """Find copies that augmentation would hide, where both loaders address one data set."""
-        trained, share = self._data.trained_indices, 0.0
+        trained, share = self._indices(), 0.0
         if trained is not None and source.indices is not None:
             share = loaders.shared_share(source.loader, source.indices, self._train_loader, trained)
         share = min(self._ranks.gather(share))
@@ -64,7 +71,7 @@ class Leaks:
         """Say whether a source is known to hold training samples. With `last`, no more training rows will come."""
         if not isinstance(source, LoaderSamples) or (finding := self._findings.get(source)) is None:
             return False
-        train = self._data.train
+        train = self._train
         last = last or finding.whole or (train.watching and not train.noting)
         due = train.noted_batches > finding.compared and (last or train.noted_batches >= _GROWTH * finding.compared)
         if due and not finding.whole:

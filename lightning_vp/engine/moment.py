@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_vp.core.geometry import Forms, Geometry
+from lightning_vp.core.geometry import Geometry
 from lightning_vp.core.rate_function import RateFunction
+from lightning_vp.core.space import ParameterSpace
 from lightning_vp.probing.passes import Passes, Scores
 from lightning_vp.probing.pieces import Piece
 from lightning_vp.probing.probe import Probe
 from lightning_vp.probing.sandbox import Earlier
 from lightning_vp.probing.snapshot import SavedBuffers
-from lightning_vp.reporting.writer import Figure
+from lightning_vp.reporting.writer import Scalar
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class PendingUpdate:
     Attributes:
         norm: returns ‖G‖, which is NaN if there is no gradient.
         gradient: returns a fresh copy of G.
+        rates: the learning rate of each of the optimizer's groups.
         present: for each parameter, whether training gave it a gradient.
         batches: the micro-batches, if this step keeps them.
         origins: by a micro-batch's index in the epoch, its samples' indices in the data set, if known.
@@ -41,14 +43,6 @@ class PendingUpdate:
     loss: Callable[[], float]
 
 
-@dataclass(frozen=True)
-class Terms:
-    """V and Γ of one geometry at one update, for the sums: as the paper has them, and debiased where possible."""
-
-    raw: Tensor
-    debiased: tuple[Forms, Forms] | None
-
-
 @dataclass
 class Moment:
     """The weights after `step` updates, before the next one or at rest.
@@ -56,7 +50,12 @@ class Moment:
     Attributes:
         buffers: the buffers as they were before this update's batches, which loss probes use.
         earlier: for a probe that needs more than that to give training's loss, all state from before them.
-        heldout_rate: gives the rate function of the samples behind `penalties`.
+        update: the update that is about to be made, or None at rest.
+        skipped: set it in `observe` to drop that update.
+        geometries: the virtual noise, once for each name that it is reported under.
+        scalars, histograms: what will be logged, by tag.
+        shared: what meters leave for each other, under keys of their own choosing.
+        measured: whether any meter was due.
     """
 
     step: int
@@ -67,14 +66,23 @@ class Moment:
     skipped: bool = False
     earlier: dict[Probe, Earlier] = field(default_factory=dict)
     geometries: list[Geometry] = field(default_factory=list)
-    figures: dict[str, Figure] = field(default_factory=dict)
+    scalars: dict[str, Scalar] = field(default_factory=dict)
     histograms: dict[str, Tensor | None] = field(default_factory=dict)
-    terms: dict[str, Terms] = field(default_factory=dict)
-    penalties: dict[str, Tensor] = field(default_factory=dict)
-    heldout_rate: Callable[[], RateFunction | None] | None = None
+    shared: dict[object, Any] = field(default_factory=dict)
+    measured: bool = False
     _cache: dict[tuple[object, ...], Any] = field(default_factory=dict)
     _stack: ExitStack | None = None
     _open: tuple[tuple[object, ...], Passes] | None = None
+
+    def weights(self, space: ParameterSpace) -> Tensor:
+        """Return a copy of training's weights. While a probe is open, the module itself may hold others."""
+        self.close()
+        return space.weights()
+
+    def pending(self) -> PendingUpdate:
+        """Return the update, where there must be one."""
+        assert self.update is not None
+        return self.update
 
     @cached_property
     def applied(self) -> Tensor:
@@ -106,9 +114,9 @@ class Moment:
             self._cache[key] = probe.scores(self.passes(probe), pieces, by_sample), pieces
         return self._cache[key][0]
 
-    def mean_loss(self, probe: Probe, pieces: list[Piece]) -> float:
-        """Return the eval-mode loss of `pieces` by the cheapest pass, for decisions that are made at every step."""
-        return self.passes(probe).scores(pieces, by_sample=False).mean.item()
+    def loss(self, probe: Probe, pieces: list[Piece], offset: Tensor | None = None) -> Tensor:
+        """Return the eval-mode loss of `pieces` at the weights plus `offset`, by the cheapest pass."""
+        return self.passes(probe).scores(pieces, False, offset).mean
 
     def rate(self, probe: Probe, pieces: list[Piece]) -> RateFunction | None:
         """Return the rate function of the losses of `pieces`, if they are known by sample and finite."""

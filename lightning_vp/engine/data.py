@@ -8,10 +8,12 @@ from typing import Any
 
 from lightning_vp.core.randomness import borrowed_global_streams, seed_for
 from lightning_vp.core.ranks import Ranks
+from lightning_vp.engine.leaks import Leaks
 from lightning_vp.probing import batches, internals, loaders, observers
 from lightning_vp.probing.snapshot import Snapshot
 from lightning_vp.probing.sources import BatchForm, LoaderSamples, Source, TrainingBatches
 from lightning_vp.probing.stage import Stage
+from lightning_vp.reporting.run_card import RunCard
 
 
 def _same_data(a: Any, b: Any) -> bool:
@@ -28,7 +30,7 @@ class FitData:
         resumed: whether the model had been trained before this fit.
     """
 
-    def __init__(self, stage: Stage, ranks: Ranks, seed: int, example: Any) -> None:
+    def __init__(self, stage: Stage, ranks: Ranks, card: RunCard, seed: int, example: Any) -> None:
         trainer = stage.trainer
         self._trainer, self._ranks, self._seed = trainer, ranks, seed
         self._reloads = trainer.reload_dataloaders_every_n_epochs > 0  # type: ignore[attr-defined]
@@ -45,6 +47,7 @@ class FitData:
         self.form = BatchForm(count, items, rows, volume, always_full, sliceable=len(set(nominal)) == 1)
         self.update_size = rows * ranks.size * trainer.accumulate_grad_batches
         self.train = TrainingBatches(self.form, ranks, seed_for(seed, "train"))
+        self.leaks = Leaks(self.train, ranks, card, trainer.train_dataloader, lambda: self.trained_indices)
         self.resumed = trainer.global_step > 0
         self._began_mid_epoch, self._rows_per_epoch = trainer.fit_loop.batch_idx > 0, 0
 

@@ -3,22 +3,17 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from lightning_vp.callbacks import refusals
-from lightning_vp.callbacks.meter import SetupError
 from lightning_vp.core.geometry import Geometry
 from lightning_vp.core.schedules.admissible import Ghost
-from lightning_vp.core.schedules.base import Schedule, Setting, Update
-from lightning_vp.core.virtual_noise import VirtualNoise, observes_prefix, reference_of
-from lightning_vp.probing.ghost import GhostTrajectory
-from lightning_vp.probing.sandbox import Subject
-
-if TYPE_CHECKING:
-    from lightning_vp.callbacks.predictable_covariance import PredictableCovariance
-    from lightning_vp.callbacks.trajectory import Trajectory
+from lightning_vp.core.schedules.base import Setting, Update
+from lightning_vp.core.space import ParameterSpace
+from lightning_vp.core.virtual_noise import SecondTrajectory, VirtualNoise, observes_prefix, reference_of
+from lightning_vp.engine.guard import SetupError
+from lightning_vp.engine.state import FitState
 
 
 class Noises:
@@ -31,28 +26,36 @@ class Noises:
     """
 
     def __init__(
-        self, callback: "PredictableCovariance", trajectory: "Trajectory", samples: int, saved: dict[str, Any] | None
+        self,
+        state: FitState,
+        space: ParameterSpace,
+        sigma: float,
+        seed: int,
+        make_ghost: Callable[[str, Ghost], SecondTrajectory],
+        saved: dict[str, Any] | None,
     ) -> None:
-        self._trajectory = trajectory
+        plan, samples = state.needs.noise, max(state.needs.noise_draws, 1)
+        assert plan is not None
+        self._state, self._space = state, space
         self._noises: dict[str, VirtualNoise] = {}
         self._signatures: dict[str, str] = {}
         self.unbroken: set[str] = set()
-        setting = Setting(trajectory.space, trajectory.sigma, callback.seed)
-        for name, schedule in callback.schedules.items():
-            reference = reference_of(schedule, callback.references.get(name), setting)
-            scales = callback.names_by_scale(name)
+        setting = Setting(space, sigma, seed)
+        for name, schedule in plan.schedules.items():
+            reference = reference_of(schedule, plan.references.get(name), setting)
+            scales = plan.names_by_scale(name)
             described = f"{schedule!r}, {schedule.certificate.value}; " + (
                 "its own reference"
                 if reference is schedule
                 else f"reference {reference!r}, {reference.certificate.value}"
             )
-            trajectory.card.facts[f"Schedule {name}"] = described
+            state.card.facts[f"Schedule {name}"] = described
             for group in [{k: v} for k, v in scales.items()] if observes_prefix(schedule, reference) else [scales]:
                 key = next(iter(group))
-                ghost = self._ghost(callback, name, reference)
+                ghost = make_ghost(name, reference) if isinstance(reference, Ghost) else None
                 try:
                     self._noises[key] = VirtualNoise(group, schedule, reference, setting, samples, ghost)
-                    self._noises[key].check(trajectory.step)
+                    self._noises[key].check(state.step)
                 except (TypeError, ValueError) as error:
                     raise SetupError(f"`schedules[{name!r}]` or its reference cannot be used. {error}") from error
                 self._signatures[key] = described
@@ -62,19 +65,9 @@ class Noises:
         self.constant = all(noise.constant for noise in self._noises.values())
         self.needs_batches = any(noise.track.schedule.needs_hessian for noise in self._noises.values())
 
-    def _ghost(self, callback: "PredictableCovariance", name: str, reference: Schedule) -> GhostTrajectory | None:
-        if not isinstance(reference, Ghost):
-            return None
-        trajectory = self._trajectory
-        refusals.check_ghost(trajectory, name, reference)
-        subject = Subject(
-            trajectory.fit.stage, trajectory.trainer.lightning_module, trajectory.space, trajectory.loss_fn(callback)
-        )
-        return GhostTrajectory(subject, trajectory.optimizer, reference.data, callback.seed)
-
     def _resume(self, key: str, saved: dict[str, Any] | None) -> bool:
         """Continue a noise from the checkpoint. Say whether its Σ_{1:t} covers the whole run."""
-        noise, step = self._noises[key], self._trajectory.step
+        noise, step = self._noises[key], self._state.step
         if saved and key in saved["noises"]:
             entry = saved["noises"][key]
             if entry["signature"] != self._signatures[key]:
@@ -86,7 +79,7 @@ class Noises:
                 noise.load_state_dict(entry["state"], saved["dimension"])
             except ValueError as error:
                 raise SetupError(f"The schedule {key!r} cannot continue. {error}") from error
-            if entry["marks"] and saved["dimension"] == self._trajectory.space.dimension:
+            if entry["marks"] and saved["dimension"] == self._space.dimension:
                 at, marks = entry["marks"]
                 if not all(map(partial(math.isclose, rel_tol=1e-4), marks, noise.marks(at))):
                     raise SetupError(
@@ -97,47 +90,40 @@ class Noises:
         else:
             whole = step == 0 or noise.constant
             if step and whole:
-                noise.repeat(self._trajectory.space.scalar(step))
+                noise.repeat(self._space.scalar(step))
         if not whole:
-            self._trajectory.card.omit(
+            self._state.card.omit(
                 f"The schedule {key!r} was added part of the way through the run, so its Σ_{{1:t}} counts only the "
                 "updates since then, and its information and bound are left out."
             )
         return whole
 
-    def _each(self, action: Callable[[VirtualNoise], object]) -> None:
+    def _each(self, action: Callable[[str, VirtualNoise], object], together: bool = False) -> None:
         for key, noise in list(self._noises.items()):
-            try:
-                action(noise)
-            except Exception as error:
+            if self._state.guard.attempt(f"The schedule {key!r}", partial(action, key, noise), together=together):
                 del self._noises[key]
-                self._trajectory.card.failed(f"The schedule {key!r}", error)
 
     def geometries(self, step: int) -> list[Geometry]:
         """Return every reported name's geometry before the update at `step`. All processes must call this together."""
-        for theirs in self._trajectory.ranks.gather(set(self._noises)):
-            for key in self._noises.keys() - theirs:
-                del self._noises[key]
-                self._trajectory.card.failed(f"The schedule {key!r}", RuntimeError("it failed on another rank"))
-        found: list[Geometry] = []
-        self._each(lambda noise: found.extend(noise.geometries(step)))
-        return found
+        found: dict[str, list[Geometry]] = {}
+        self._each(lambda key, noise: found.update({key: noise.geometries(step)}), together=True)
+        return [geometry for key in self._noises for geometry in found[key]]
 
     def advance(self, update: Update, applied: Tensor) -> None:
         """Move every schedule past an update."""
-        self._each(lambda noise: noise.advance(update, applied))
+        self._each(lambda _, noise: noise.advance(update, applied))
 
     def repeat(self, updates: Tensor) -> None:
         """Move constant schedules past a number of applied updates."""
-        self._each(lambda noise: noise.repeat(updates))
+        self._each(lambda _, noise: noise.repeat(updates))
 
     def settle(self) -> None:
         """Tell every schedule that the weights have moved."""
-        self._each(VirtualNoise.settle)
+        self._each(lambda _, noise: noise.settle())
 
     def state_dict(self) -> dict[str, Any]:
         """Return every schedule's state."""
-        step, entries = self._trajectory.fit.step, {}
+        step, entries = self._state.step, {}
 
         def save(key: str, noise: VirtualNoise) -> None:
             marks = noise.marks(step)
@@ -148,5 +134,5 @@ class Noises:
                 "state": noise.state_dict(),
             }
 
-        self._each(lambda noise: save(next(key for key, x in self._noises.items() if x is noise), noise))
-        return {"dimension": self._trajectory.space.dimension, "noises": entries}
+        self._each(save)
+        return {"dimension": self._space.dimension, "noises": entries}

@@ -1,13 +1,15 @@
 """How long a fit is planned to be, and which callbacks measure at which step."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from lightning.pytorch import Trainer
 
-from lightning_vp.callbacks.refusals import class_names
 from lightning_vp.core.cadence import Cadence
 from lightning_vp.core.space import ParameterSpace
+from lightning_vp.engine.settings import Settings
+from lightning_vp.engine.state import FitState
+from lightning_vp.probing.internals import class_names
 
 #: Lightning writes this into `max_epochs`, before any hook runs, when the user has set no limit.
 _UNSET_EPOCHS = 1000
@@ -32,14 +34,14 @@ def weight_traffic(space: ParameterSpace) -> float:
     return 1 + 0.5 * in_matrices / max(space.dimension, 1e7)
 
 
-def _earliest_end(trainer: Trainer) -> int | None:
+def _earliest_end(trainer: Trainer, may_stop: bool) -> int | None:
     """Return the step at which the fit may first stop, or None if it will run as planned."""
     callbacks = set().union(*map(class_names, trainer.callbacks))  # type: ignore[attr-defined]
     open_ended = math.isinf(trainer.num_training_batches) and trainer.max_epochs != -1
     shared_limit = len(trainer.optimizers) > 1 and trainer.max_steps != -1
     if planned_steps(trainer) is None or open_ended or shared_limit or "Timer" in callbacks:
         return _ANY_TIME
-    if callbacks & {"EarlyStopping", "SkipSGD"}:
+    if may_stop or "EarlyStopping" in callbacks:
         first_check = min(trainer.val_check_batch or math.inf, trainer.num_training_batches)
         return _ANY_TIME if math.isinf(first_check) else math.ceil(first_check / trainer.accumulate_grad_batches)
     return None
@@ -48,41 +50,42 @@ def _earliest_end(trainer: Trainer) -> int | None:
 class Plan:
     """Says which meters are due. A measurement whose step passes without an update is owed to the next update."""
 
-    def __init__(
-        self, trainer: Trainer, costs: Mapping[str, float], periods: Mapping[str, int | None], budget: float, step: int
-    ) -> None:
-        self._periods, self._costs, self._budget = periods, costs, budget
+    def __init__(self, state: FitState, costs: Mapping[str, float], diagnostics: Sequence[Settings]) -> None:
+        trainer, self._costs = state.trainer, costs
+        self._periods = {x.name: x.every_n_steps for x in diagnostics}
+        self._budget = min((x.budget for x in diagnostics), default=1.0) / len(trainer.optimizers)
+        self._of_weights = {x.name for x in diagnostics if x.needs.batches and not any(t.at_update for t in x.tags)}
         self._planned = planned_steps(trainer)
-        paced = {name: cost for name, cost in costs.items() if periods[name] is None}
-        self._cadence = Cadence(paced, budget, self._planned, _earliest_end(trainer))
-        self.owed: set[str] = set()
+        paced = {name: cost for name, cost in costs.items() if self._periods[name] is None}
+        self._cadence = Cadence(paced, self._budget, self._planned, _earliest_end(trainer, state.needs.may_stop))
+        self._owed: set[str] = set()
         self._spent = 0.0
-        self._upcoming = {name: self._next_due(name, step) for name in costs}
+        self._upcoming = {name: self._next_due(name, state.step) for name in costs}
 
     def _next_due(self, name: str, step: int) -> int:
         if period := self._periods[name]:
             return step + -(step + 1) % period
         due = self._cadence.next_due(name, step)
         # The measurement at the final weights takes the place of one just before them.
-        return self._next_due(name, due + 1) if name == "OutputSensitivity" and due + 1 == self._planned else due
+        return self._next_due(name, due + 1) if name in self._of_weights and due + 1 == self._planned else due
 
-    def reach(self, step: int) -> None:
-        """Add the meters that are due at `step` to `owed`."""
+    def reach(self, step: int) -> set[str]:
+        """Return the meters that are due at `step`, or have been since they were last `paid`."""
         for name, due in self._upcoming.items():
             if due <= step:
-                self.owed.add(name)
+                self._owed.add(name)
                 self._upcoming[name] = self._next_due(name, step + 1)
+        return self._owed
 
     @property
     def next_step(self) -> float:
         """The next step at which anything is due."""
         return min(self._upcoming.values(), default=math.inf)
 
-    def paid(self, name: str) -> None:
-        """Count one measurement."""
-        self.owed.discard(name)
-        if self._periods[name] is None:
-            self._spent += self._costs[name]
+    def paid(self, names: Collection[str]) -> None:
+        """Count one measurement of each."""
+        self._owed = self._owed.difference(names)
+        self._spent += sum(self._costs[name] for name in sorted(names) if self._periods[name] is None)
 
     def describe(self, steps: int) -> str:
         """Say what the default cadence has cost over `steps` updates."""

@@ -1,0 +1,137 @@
+"""What a meter is given to work with. Nothing in it leads back to the fit."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from lightning.pytorch import Trainer
+from torch.optim import Optimizer
+
+from lightning_vp.core.ranks import Ranks
+from lightning_vp.core.space import ParameterSpace
+from lightning_vp.engine.data import FitData
+from lightning_vp.engine.moment import PendingUpdate
+from lightning_vp.engine.needs import Needs
+from lightning_vp.engine.samples import Sample
+from lightning_vp.engine.state import FitState
+from lightning_vp.probing.probe import Probe
+from lightning_vp.reporting.run_card import DiagnosticWarning
+from lightning_vp.reporting.writer import Scalar
+
+
+class Notes:
+    """Speaks to the user for one optimizer's meters."""
+
+    def __init__(self, state: FitState, suffix: str) -> None:
+        self._state, self._suffix = state, suffix
+        self._waiting: dict[str, Probe] = {}
+
+    def fact(self, topic: str, text: str) -> None:
+        """Put a setting on the run card."""
+        self._state.card.facts[topic] = text
+
+    def omit(self, message: str, warn: bool = True) -> None:
+        """Say, once, what is left out and why."""
+        self._state.card.omit(message, DiagnosticWarning if warn else None)
+
+    def limit(self, probe: Probe, message: str) -> None:
+        """Say what a loss does not allow. If carried state may be behind that, wait for the verdict on it."""
+        if probe.remembers:
+            self._waiting[message] = probe
+        else:
+            self.omit(message)
+
+    def settle(self) -> None:
+        """Say what was waiting, unless a failed check has said more."""
+        for message, probe in self._waiting.items():
+            if not probe.doubt:
+                self.omit(message)
+
+    def log(self, step: int, scalars: Mapping[str, Scalar]) -> None:
+        """Log figures at any step."""
+        self._state.report.log(step, {tag + self._suffix: scalar for tag, scalar in scalars.items()})
+
+    def text(self, tag: str, markdown: str) -> None:
+        """Write to the Text tab."""
+        self._state.report.writer.text(tag + self._suffix, markdown, self._state.step)
+
+    def is_monitored(self, tag: str) -> bool:
+        """Say whether `EarlyStopping` or the like waits for a tag."""
+        return tag + self._suffix in self._state.monitors
+
+    def omitted(self, tag: str) -> int:
+        """Return how many of a tag's values were not finite, and so are not on its curve."""
+        return self._state.report.writer.omitted[tag + self._suffix]
+
+    @property
+    def step(self) -> int:
+        """The number of updates so far."""
+        return self._state.step
+
+
+@dataclass(frozen=True)
+class Context:
+    """One diagnostic's view of one optimizer.
+
+    Attributes:
+        index: the optimizer's place among the Trainer's.
+        space: the trained parameters. A vector is one flat tensor in their order.
+        data: the form and the size of the training data.
+        needs: those of all diagnostics together.
+        first_step: the step at which the meter is made.
+        first_update: gives the update at that step, while the meter is being made.
+        unbroken: the names of the virtual noises that have seen every update of the run.
+    """
+
+    trainer: Trainer
+    optimizer: Optimizer
+    index: int
+    space: ParameterSpace
+    ranks: Ranks
+    data: FitData
+    needs: Needs
+    notes: Notes
+    first_step: int
+    first_update: Callable[[], PendingUpdate]
+    unbroken: Collection[str]
+    _probe: Probe | None
+    _sample: Callable[..., Sample]
+
+    @property
+    def probe(self) -> Probe:
+        """The module's loss as a function of its weights, for `Moment`'s methods."""
+        if self._probe is None:
+            raise AttributeError("A diagnostic that runs the loss must declare `needs = Needs(batches=True)`.")
+        return self._probe
+
+    def sample(
+        self, role: Literal["heldout", "train"], count: int | None = None, parts: int = 1, urgent: bool = False
+    ) -> Sample:
+        """Return a sample. Call it while the meter is being made.
+
+        Args:
+            count: its size unless the user has set one. The default suits statistics of the loss.
+            parts: more than one are for gradients, in the modes of training.
+            urgent: do not wait for the validation loop to show the data, if it can be read safely before.
+        """
+        return self._sample(self.probe, role, count or self.data.loss_samples, parts, urgent)
+
+    @property
+    def geometry_count(self) -> int:
+        """The number of names that the virtual noise is reported under."""
+        return sum(map(len, self.needs.noise.names.values())) if self.needs.noise else 0
+
+    def scoring_cost(self, cost: float) -> float:
+        """Return what a pass of `cost` comes to when it must give per-sample losses."""
+        return cost * (max(self.data.form.rows / 4, 1) if self.probe.recipe.method == "loop" else 1)
+
+    def note_if_unsplit(self) -> None:
+        """Say, once, which figures are lost if the loss cannot be split by sample."""
+        if self.probe.recipe.method is None and (obstacle := self.probe.recipe.obstacle):
+            self.notes.limit(
+                self.probe,
+                f"The loss cannot be split by sample: {obstacle}. Abnormality, the held-out variance, the gradient "
+                "decomposition, the noise scale and the bound are left out. If each sample has a loss of its own, pass "
+                "those to get them: loss_fn=lambda module, batch: F.cross_entropy(module(batch[0]), batch[1], "
+                "reduction='none').",
+            )

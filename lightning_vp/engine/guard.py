@@ -1,0 +1,65 @@
+"""The one place where an error in the library's work is kept from ending the fit."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from lightning_vp.core.ranks import Ranks
+from lightning_vp.probing.withheld import Withheld
+from lightning_vp.reporting.run_card import DiagnosticFailure, DiagnosticWarning, RunCard
+
+
+class SetupError(ValueError):
+    """Something that the user asked for cannot work. Before the first update, this ends the fit."""
+
+
+class Guard:
+    """Gives every process the same verdict on a piece of work, and reports it once.
+
+    Args:
+        trained: says whether an update has been made, so that ending the fit would cost training.
+        intact: says whether probes have put back all that they were seen to change.
+    """
+
+    def __init__(self, ranks: Ranks, card: RunCard, trained: Callable[[], bool], intact: Callable[[], bool]) -> None:
+        self._ranks, self._card, self._trained, self._intact = ranks, card, trained, intact
+        self._untold: dict[str, Exception] = {}
+
+    def attempt(
+        self, what: str, work: Callable[[], object], *, together: bool = True, essential: bool = False, remedy: str = ""
+    ) -> Withheld | None:
+        """Do `work`. If it is withheld or fails, return why. After a `failure` the caller switches `what` off.
+
+        Args:
+            together: all processes are making this call. If not, one that fails goes on as if nothing were wrong, and
+                the failure counts at the next attempt on `what` that they do make together.
+            essential: the fit depends on the work, so that a failure is raised.
+        """
+        ranks = self._ranks
+        try:
+            with ranks.together() if together else nullcontext():
+                if together and what in self._untold:
+                    raise self._untold.pop(what)
+                if together:
+                    ranks.roll_call()
+                work()
+            return None
+        except Exception as error:
+            if not ranks.all_know(error):
+                self._untold.setdefault(what, error)
+                return None
+            own = str(error) if isinstance(error, Withheld) else "", isinstance(error, SetupError)
+            reasons, refusals = zip(*ranks.gather(own), strict=True)
+            if reason := max(reasons):
+                if essential and not self._trained():
+                    raise SetupError(f"{what} cannot work here. {reason}") from error
+                self._card.omit(reason, DiagnosticWarning)
+                return Withheld(reason)
+            if essential or (any(refusals) and not self._trained()):
+                raise
+            effect = "Training is unaffected" if self._intact() else "A probe changed state that could not be put back"
+            message = (
+                f"{what} failed and is switched off for the rest of the fit. {effect}. "
+                f"The cause: {type(error).__name__}: {error}{remedy}"
+            )
+            self._card.omit(message, DiagnosticFailure)
+            return Withheld(message, failure=True)

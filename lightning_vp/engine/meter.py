@@ -1,0 +1,86 @@
+"""The interface between the engine and one diagnostic's work."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure as Plot
+from torch import Tensor
+
+from lightning_vp.engine.context import Context
+from lightning_vp.engine.moment import Moment
+from lightning_vp.engine.settings import Settings
+from lightning_vp.reporting.reading import Curve
+
+#: The cost of a probe's passes over one training batch, in training steps. A step also loads, logs and updates.
+FORWARD, GRADIENT = 0.27, 0.9
+#: The cost of a Hessian product, its share of the graph included.
+HESSIAN_PRODUCT = 2.0
+
+
+class Meter:
+    """One diagnostic's work along one optimizer's updates. Only `measure` must be written.
+
+    The methods are in the order in which they are called. An error in any switches the meter off on all processes.
+
+    Attributes:
+        cost: what one measurement costs, in training steps. It sets the default cadence.
+        section: a key for its state beside the other meters' in a checkpoint, and not among them.
+    """
+
+    cost = 0.01
+    section: str | None = None
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    @property
+    def observes_from(self) -> float:
+        """The step from which `observe` needs every update's batches, measured or not."""
+        return math.inf
+
+    def observe(self, moment: Moment) -> None:
+        """Look at an update before anything is measured. This is where it can be skipped."""
+
+    def count(self, steps: Sequence[int], rates: Sequence[Sequence[float | Tensor]], applied: Tensor) -> None:
+        """Take note of some updates' learning rates, and of whether each counts. Every update is shown once."""
+
+    def measure(self, moment: Moment) -> None:
+        """Put figures into `moment.scalars`. At rest, as at the end of the fit, `moment.update` is None."""
+        raise NotImplementedError
+
+    def combine(self, moment: Moment) -> None:
+        """Use what any meters have just measured."""
+
+    def conclude(self, moment: Moment) -> None:
+        """Add to a measurement's figures once its update has been made, just before they are logged."""
+
+    def finish(self) -> None:
+        """Report what was held back, at the end of the fit."""
+
+    def findings(self, curves: Mapping[str, Curve]) -> Iterable[tuple[int, str]]:
+        """Return sentences for the run card, each with a rank. The lowest rank comes first."""
+        return ()
+
+    def plots(self, curves: Mapping[str, Curve]) -> Iterable[tuple[str, Plot]]:
+        """Return plots for the Images tab, by name."""
+        return ()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed fit needs, in tensors and plain containers."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from `state_dict`. It is called only if there is a saved state."""
+
+
+class Definition(Settings):
+    """All that the engine knows of a diagnostic."""
+
+    def meter(self, context: Context) -> Meter:
+        """Return the object that does its work along one optimizer's updates."""
+        raise NotImplementedError
+
+    def companions(self) -> Sequence["Definition"]:
+        """Return diagnostics to run beside it, unless the Trainer has one of the same name."""
+        return ()

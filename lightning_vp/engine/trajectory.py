@@ -1,0 +1,304 @@
+"""One optimizer's path through a fit. An update flows one way: check, decide on the skip, measure, advance, report."""
+
+import enum
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from matplotlib.figure import Figure as Plot
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_vp.core.schedules.base import Update
+from lightning_vp.core.space import default_sigma
+from lightning_vp.engine import gradients, refusals
+from lightning_vp.engine.capture import Capture
+from lightning_vp.engine.context import Context, Notes
+from lightning_vp.engine.data import FitData
+from lightning_vp.engine.idle import Backlog
+from lightning_vp.engine.meter import Definition, Meter
+from lightning_vp.engine.moment import Moment
+from lightning_vp.engine.noises import Noises
+from lightning_vp.engine.plan import Plan, planned_steps, weight_traffic
+from lightning_vp.engine.probes import Probes
+from lightning_vp.engine.samples import Sample, Subsets
+from lightning_vp.engine.state import FitState
+from lightning_vp.probing.hessian import mean_product
+
+_UNPLANNED_UPDATES = 10_000
+#: The cost of a replay with the check for carried state, in training steps.
+_REPLAY_COST = 1.0
+#: Meters that observe every update rely on a replay this often.
+_REPLAY_PERIOD = 100
+
+
+class Demand(enum.IntEnum):
+    """How much of an update is needed. Each includes those before it."""
+
+    NOTHING = enum.auto()
+    GRADIENT = enum.auto()  # the schedules must see it
+    MEASUREMENT = enum.auto()  # the processes work on it together
+    BATCHES = enum.auto()
+    REPLAY = enum.auto()
+
+
+class Trajectory:
+    """Made at an optimizer's first update, and again whenever its set of trained parameters grows."""
+
+    def __init__(
+        self,
+        state: FitState,
+        data: FitData,
+        diagnostics: Sequence[Definition],
+        optimizer: Optimizer,
+        saved: dict[str, Any] | None,
+    ) -> None:
+        trainer = state.trainer
+        self._state, self._data, self._optimizer, self._first_step = state, data, optimizer, state.step
+        self._diagnostics = {diagnostic.name: diagnostic for diagnostic in diagnostics}
+        self._index = [known is optimizer for known in trainer.optimizers].index(True)
+        self.suffix = f"/optimizer_{self._index}" if len(trainer.optimizers) > 1 else ""
+        self._notes = Notes(state, self.suffix)
+        dimension = saved["noises"]["dimension"] if saved and saved["noises"] else None
+        if saved and not gradients.has_parameters(trainer, optimizer, saved["parameters"], dimension):
+            self._notes.fact("Parameters", "They were renamed or resized, as by pruning, so the state starts afresh")
+            saved = None
+        self._saved = saved or {}
+        self._space = gradients.space_of(trainer, optimizer, state.ranks, self._saved.get("parameters", ()))
+        refusals.check_sharding(self._space, state.ranks.size)
+        self._known = set(map(id, self._space.parameters))
+        self._planned = planned_steps(trainer)
+        updates = self._planned or _UNPLANNED_UPDATES
+        self._sigma = self._saved.get("sigma") or [default_sigma(self._space, updates), updates]
+        self.probes = Probes(state, data, self._space, self._index)
+        self._noises = self._make_noises()
+        self._meters: dict[str, Meter] = {}
+        self._plan: Plan | None = None
+        self._backlog = Backlog(trainer, optimizer, self._space)
+        self._quiet_until, self._last_step = 0.0, -1
+        self._unreported: Moment | None = None
+        for diagnostic in diagnostics:
+            if diagnostic.needs.probe:
+                self.probes.of(diagnostic)
+
+    def _make_noises(self) -> Noises | None:
+        state, diagnostics = self._state, list(self._diagnostics.values())
+        if state.needs.noise is None:
+            return None
+        self._notes.fact(
+            "Default σ" + self.suffix,
+            f"{self._sigma[0]:.6g}, from 0.05·r/√T with T = {self._sigma[1]:,}, for {self._space.dimension:,} "
+            "trained parameters. To compare runs, pass one explicit σ",
+        )
+        self._noise_owner = owner = next((x for x in diagnostics if x.needs.noise), diagnostics[0])
+        ghost = partial(
+            refusals.checked_ghost, self._data, diagnostics, self._optimizer, lambda: self.probes.subject(owner)
+        )
+        noises = Noises(state, self._space, self._sigma[0], owner.seed, ghost, self._saved.get("noises"))
+        if noises.needs_batches:
+            self.probes.of(owner)
+        return noises
+
+    def _make_meters(self, moment: Moment) -> Plan:
+        state, subsets = self._state, Subsets(self._state, self._data, self.probes)
+
+        def add(name: str, diagnostic: Definition) -> None:
+            context = Context(
+                *(state.trainer, self._optimizer, self._index, self._space, state.ranks, self._data, state.needs),
+                *(self._notes, state.step, moment.pending, self._noises.unbroken if self._noises else ()),
+                self.probes.of(diagnostic) if diagnostic.needs.probe else None,
+                partial(Sample, subsets, diagnostic),
+            )
+            meter = diagnostic.meter(context)
+            saved = self._saved.get(meter.section) if meter.section else self._saved.get("meters", {}).get(name)
+            if saved is not None:
+                meter.load_state_dict(saved)
+            self._meters[name] = meter
+
+        for name, diagnostic in self._diagnostics.items():
+            self._attempt(name, partial(add, name, diagnostic))
+        self._saved = {}
+        costs = {name: meter.cost * weight_traffic(self._space) for name, meter in self._meters.items()}
+        if probing := [name for name in costs if self._diagnostics[name].needs.batches]:
+            costs[min(probing, key=costs.__getitem__)] += _REPLAY_COST  # the cheapest is measured whenever any is
+        return Plan(state, costs, [self._diagnostics[name] for name in costs])
+
+    def _attempt(self, name: str, work: Callable[[], object], together: bool = True) -> None:
+        """Do one diagnostic's work. If it fails on any process, switch the diagnostic off on all."""
+
+        def closing() -> None:
+            try:
+                work()
+            except BaseException:
+                if self.probes.moment:
+                    self.probes.moment.close()
+                raise
+
+        essential = self._diagnostics[name].needs.essential
+        verdict = self._state.guard.attempt(f"`{name}`", closing, together=together, essential=essential)
+        if verdict and verdict.failure:
+            self._meters.pop(name, None)
+
+    def _each(self, method: str, *arguments: Any, names: Collection[str] | None = None, together: bool = True) -> None:
+        for name, meter in list(self._meters.items()):
+            if (names is None or name in names) and getattr(type(meter), method) is not getattr(Meter, method):
+                self._attempt(name, partial(getattr(meter, method), *arguments), together)
+
+    @property
+    def outgrown(self) -> bool:
+        """Whether the optimizer has been replaced, or now trains parameters outside the space."""
+        replaced = self._state.trainer.optimizers[self._index] is not self._optimizer
+        return replaced or gradients.trains_others(self._optimizer, self._known)
+
+    def demand(self, step: int) -> Demand:
+        """Say what is needed of the update at `step`."""
+        if self._plan is None or self.outgrown:
+            return Demand.REPLAY
+        if step < self._quiet_until:
+            return Demand.NOTHING
+        owed = self._plan.reach(step) & self._meters.keys()
+        observed_from = min((meter.observes_from for meter in self._meters.values()), default=step + 1)
+        probed = any(self._diagnostics[name].needs.batches for name in owed)
+        last = (self._planned or 0) - 1  # the final weights are measured on the word of its replay
+        if self.probes.replayable and (
+            probed or step == last or (observed_from <= step and step % _REPLAY_PERIOD == 0)
+        ):
+            return Demand.REPLAY
+        if probed or observed_from <= step or (self._noises and self._noises.needs_batches):
+            return Demand.BATCHES
+        if owed:
+            return Demand.MEASUREMENT
+        if self._noises and not self._noises.constant:
+            return Demand.GRADIENT
+        self._quiet_until = min(self._plan.next_step, observed_from, *[last] * (last > step))
+        return Demand.NOTHING
+
+    def note_idle_update(self) -> None:
+        """Account for an update of which nothing is needed."""
+        if self._backlog.add(self._state.step):
+            self._clear_backlog()
+
+    def _clear_backlog(self) -> None:
+        if self._backlog:
+            steps, rates, applied = self._backlog.drain()
+            if self._noises:
+                self._noises.repeat(applied.sum())
+            self._each("count", steps, rates, applied, together=False)
+
+    @contextmanager
+    def _moment(self, capture: Capture | None) -> Iterator[Moment]:
+        """Stand at the update that `capture` holds, or else at rest. On the first of these, make the meters."""
+        state = self._state
+        self._clear_backlog()
+        update, buffers = None, capture.buffers if capture else None
+        if capture:
+            update = gradients.pending_update(state.trainer, self._optimizer, self._space, capture, state.ranks)
+        moment = self.probes.moment = Moment(state.step, state.epoch, self._space.device, update, buffers)
+        try:
+            if capture and update and update.batches and state.step != self._last_step:
+                self.probes.check(moment, capture, update.batches[0])
+            self._plan = self._plan or self._make_meters(moment)
+            yield moment
+        finally:
+            moment.close()
+            moment.update, moment.earlier = None, {}  # or they would keep their tensors alive
+            self.probes.moment = state.stage.position = None
+
+    def before_update(self, capture: Capture, forced: Collection[str]) -> bool:
+        """Decide, measure and advance the schedules. Return whether the update is to be skipped."""
+        self.after_update()
+        with self._moment(capture) as moment:
+            assert self._plan is not None
+            update, step = moment.pending(), moment.step
+            # Under manual optimization an optimizer may step twice in one batch, and the axis has room for one of them.
+            first, self._last_step = step != self._last_step, step
+            if first and update.batches:
+                self._each("observe", moment, names=[n for n, x in self._meters.items() if x.observes_from <= step])
+            self._each("count", [step], [update.rates], moment.applied, together=False)
+            due = {*self._plan.reach(step), *forced} if first else ()
+            self._measure(moment, [name for name in due if update.batches or not self._diagnostics[name].needs.batches])
+            if self._noises:
+                curve = partial(self._curve, moment)
+                self._noises.advance(Update(step, update.norm(), update.gradient, curve), moment.applied)
+        self._unreported = moment
+        return moment.skipped
+
+    def _curve(self, moment: Moment, vector: Tensor) -> Tensor:
+        """Return the Hessian product on this update's batches."""
+        probe, pieces = self.probes.of(self._noise_owner), moment.pending().batches
+        with self._state.ranks.together():
+            method = probe.hessian_method(pieces[0])
+            return mean_product(moment.passes(probe, dtype=method.dtype), pieces, method, vector)
+
+    def _measure(self, moment: Moment, names: Collection[str]) -> None:
+        assert self._plan is not None
+        if moment_names := self._meters.keys() & names:
+            moment.measured = True
+            moment.geometries = self._noises.geometries(moment.step) if self._noises else []
+            self._each("measure", moment, names=moment_names)
+            self._plan.paid(moment_names)
+            self._each("combine", moment)
+        moment.close()
+
+    def after_update(self) -> None:
+        """Report on the update that has just been made."""
+        moment, self._unreported = self._unreported, None
+        if moment is not None:
+            if self._noises:
+                self._noises.settle()
+            self._report(moment)
+
+    def begin_at_rest(self, capture: Capture) -> None:
+        """Make the meters without an update. `capture` shows what a training batch looks like."""
+        with self._moment(capture):
+            pass
+
+    def measure_at_rest(self, names: Collection[str] | None = None) -> None:
+        """Measure the current weights, with the named diagnostics or all that can."""
+        able = [name for name, x in self._diagnostics.items() if not (x.tags and all(t.at_update for t in x.tags))]
+        with self._moment(None) as moment:
+            self.probes.stand_at_rest()
+            self._measure(moment, [name for name in able if names is None or name in names])
+        self._report(moment)
+
+    def _report(self, moment: Moment) -> None:
+        if moment.measured:
+            self._each("conclude", moment)
+        self._state.report.histograms(moment.step, {tag + self.suffix: x for tag, x in moment.histograms.items()})
+        if moment.scalars:
+            self._notes.log(moment.step, moment.scalars)
+            self._state.report.log_overhead(moment.step)
+
+    def finish(self) -> None:
+        """Measure the final weights, and let each diagnostic report what it held back."""
+        self.measure_at_rest()
+        self._each("finish")
+        self._notes.settle()
+        assert self._plan is not None
+        self._notes.fact("Cadence" + self.suffix, self._plan.describe(self._state.step - self._first_step))
+
+    def findings(self) -> list[tuple[int, str]]:
+        """Return the meters' sentences, with their ranks."""
+        curves = self._state.report.curves(self.suffix)
+        found: list[tuple[int, str]] = []
+        for name, meter in list(self._meters.items()):
+            self._attempt(name, lambda: found.extend(meter.findings(curves)))  # noqa: B023
+        return [(rank, f"Optimizer {self._index}: " * bool(self.suffix) + text) for rank, text in found]
+
+    def plots(self) -> Iterator[tuple[str, Plot]]:
+        """Yield the meters' plots, by name."""
+        curves = self._state.report.curves(self.suffix)
+        return ((name + self.suffix, plot) for meter in self._meters.values() for name, plot in meter.plots(curves))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that a resumed fit needs, in plain containers and CPU tensors."""
+        self._clear_backlog()
+        meters = self._meters.items()
+        return {
+            "parameters": list(self._space.names),
+            "sigma": self._sigma,
+            "noises": self._noises and self._noises.state_dict(),
+            "meters": {name: {} if meter.section else meter.state_dict() for name, meter in meters},
+            **{meter.section: meter.state_dict() for _, meter in meters if meter.section},
+        }
