@@ -12,14 +12,16 @@ from functools import partial
 
 import lightning as L
 import torch
+from lightning.pytorch.profilers import PassThroughProfiler
 
 import lightning_vp as vp
 from examples import common
 
 _HOOKS = (
     "setup on_train_start on_train_batch_start on_before_zero_grad on_before_backward on_after_backward "
-    "on_before_optimizer_step on_train_batch_end on_train_epoch_end on_train_end"
+    "on_before_optimizer_step on_train_batch_end on_validation_batch_start on_train_epoch_end on_train_end"
 )
+_SHADOWED = ("training_step", "on_train_end")
 
 
 def now() -> float:
@@ -83,11 +85,30 @@ def timed_fit(module: L.LightningModule, train, callbacks: list, **options) -> T
             inside[step] += (times[2] - times[1]) - (times[3] - times[2])
             times.clear()
 
+    class AroundTheStrategy(PassThroughProfiler):
+        """The library also works around the strategy's `training_step` and `on_train_end`, inside this."""
+
+        def start(self, action_name: str) -> None:
+            if action_name.startswith("[Strategy]") and action_name.endswith(_SHADOWED):
+                inside[step] -= now()
+
+        def stop(self, action_name: str) -> None:
+            if action_name.startswith("[Strategy]") and action_name.endswith(_SHADOWED):
+                inside[step] += now()
+
+    def not_ours(method: Callable, *args, **kwargs):
+        inside[step] += now()
+        result = method(*args, **kwargs)
+        inside[step] -= now()
+        return result
+
+    options["profiler"] = AroundTheStrategy()
     clocks = [L.Callback() for _ in range(4)]
     # Hooks on a class would count as the user's, which might repair gradients, and so change the work that is timed.
     for clock in clocks:
         vars(clock).update({hook: partial(read, hook) for hook in _HOOKS.split()})
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         trainer, began = common.trainer([*clocks[:2], *callbacks, *clocks[2:]], folder, **options), now()
+        vars(trainer.strategy).update({name: partial(not_ours, getattr(trainer.strategy, name)) for name in _SHADOWED})
         trainer.fit(module, train)
         return Timing(now() - began, dict(inside), vp.read_run(folder))

@@ -109,6 +109,18 @@ def test_an_error_of_our_own_on_one_rank_ends_no_fit(folder):
     assert list(logged(folder, "ddp", "own_errors")["tags"]["vp_loss/gap"]) == [1]
 
 
+def test_a_probe_that_fails_on_one_rank_before_the_steps_own_collective(folder):
+    assert "the step uses an iterator" in logged(folder, "ddp", "fails_before_a_collective")["card"]
+
+
+def test_held_out_data_that_is_sharded_by_hand_is_used_whole(folder, tmp_path):
+    result = logged(folder, "ddp", "sharded_by_hand")
+    assert "100 random samples of 100" in result["card"]
+    assert result["tags"]["vp_loss/heldout"] == pytest.approx(
+        two_ranks.sharded_by_hand(tmp_path, None)["vp_loss/heldout"]
+    )
+
+
 def test_a_leak_is_found_across_ranks(folder):
     result = logged(folder, "ddp", "leaked")
     assert "40% of its rows" in result["card"]

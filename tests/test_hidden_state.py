@@ -270,6 +270,52 @@ def counting_on_a_tensor():
     return Model(mlp(), noisy(draw))
 
 
+def counting_on_a_function():
+    def draw(module):
+        draw.calls += 1
+        return draw.calls % 3
+
+    draw.calls = 0
+    return Model(mlp(), noisy(draw))
+
+
+class Frame:
+    """Like a data frame, it keeps its values where they cannot be seen from outside."""
+
+    def __init__(self, value=0):
+        self.hidden = queue.SimpleQueue()
+        self.hidden.put(value)
+
+    def __array__(self, *args, **kwargs):
+        self.hidden.put(value := self.hidden.get() + 1)
+        return np.array(value)
+
+    def __deepcopy__(self, memo):
+        self.hidden.put(value := self.hidden.get())
+        return Frame(value)
+
+
+def stepping_a_scheduler():
+    def optimizer(module):
+        sgd = torch.optim.SGD(module.parameters(), lr=0.1)
+        return {"optimizer": sgd, "lr_scheduler": torch.optim.lr_scheduler.ExponentialLR(sgd, 0.9)}
+
+    return Model(mlp(), noisy(lambda module: module.lr_schedulers().step() or 0), optimizer)
+
+
+def with_a_side_optimizer():
+    def loss(module, batch):
+        value = cross_entropy(module, batch) * temperature.detach().exp().item()
+        side.zero_grad()
+        (temperature + 1).square().backward()
+        side.step()
+        return value
+
+    temperature = torch.zeros((), requires_grad=True)
+    side = torch.optim.Adam([temperature], lr=0.01)
+    return Model(mlp(), loss)
+
+
 def drawing_from(kind):
     number = source_of_numbers(kind, 0, None)
     return Model(mlp(), noisy(lambda module: number()))
@@ -282,6 +328,10 @@ STEPS = {
     "bound method": lambda: with_attribute(random.Random(0).random, lambda m: m.held()),
     "closure counter": counting_in_a_closure,
     "class counter": counting_in_its_class,
+    "function attribute": counting_on_a_function,
+    "scheduler": stepping_a_scheduler,
+    "side optimizer": with_a_side_optimizer,
+    "data frame": lambda: with_attribute(Frame(), lambda m: 0 * int(np.asarray(m.held))),
     "tensor attribute": counting_on_a_tensor,
     **{kind: functools.partial(drawing_from, kind) for kind in ("closure", "partial", "global", "class attribute")},
 }
@@ -290,7 +340,8 @@ STEPS = {
 @pytest.mark.parametrize("name", STEPS)
 def test_state_that_the_step_hides(fit, recwarn, name):
     callbacks = vp.diagnostics(every_n_steps=2)
-    _, probed = fit_with_and_without(fit, lambda: (STEPS[name](), *blob_loaders()), callbacks, max_epochs=2)
+    plain, probed = fit_with_and_without(fit, lambda: (STEPS[name](), *blob_loaders()), callbacks, max_epochs=2)
+    assert name != "data frame" or np.asarray(plain.module.held) == np.asarray(probed.module.held)
     assert probed.tags >= FIGURES
     assert not messages(recwarn)
 

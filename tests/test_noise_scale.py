@@ -14,7 +14,7 @@ from lightning_vp.core.ranks import Ranks
 from lightning_vp.core.space import ParameterSpace
 from tests import algebra
 from tests.harness import Recorder
-from tests.models import Model, least_squares, regression
+from tests.models import Model, blobs, least_squares, mlp, regression
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no held-out data")
 TAG, BAND = "vp_gradient/noise_scale", "vp_bands/gradient/noise_scale"
@@ -72,3 +72,15 @@ def test_long_gradients_are_folded_without_bias():
     space, generator = ParameterSpace({"w": torch.zeros(100_000)}), torch.Generator().manual_seed(0)
     groups = ((4, 0.5 + torch.randn(100_000, generator=generator)) for _ in range(8))
     assert noise_scale(space, groups, math.inf, 0, Ranks()).value == pytest.approx(4 / 0.25, rel=0.05)
+
+
+def test_batches_of_one_class_each_give_no_noise_scale(fit):
+    data = blobs(960, 1)
+    groups = [
+        rows for label in range(3) for rows in (data.tensors[1] == label).nonzero()[:288, 0].view(-1, 32).tolist()
+    ]
+    loader = DataLoader(data, batch_sampler=[groups[i % 3 * 9 + i // 3] for i in range(27)])
+    module = Model(mlp(), optimizer=lambda module: torch.optim.SGD(module.parameters(), lr=0.001))
+    result = fit(module, [vp.GradientProxies(every_n_steps=9)], loader, max_epochs=2)
+    assert "vp_fluctuation/isotropic" in result.tags
+    assert not [tag for tag in result.tags if "noise_scale" in tag]

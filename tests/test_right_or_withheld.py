@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, Weighte
 import lightning_vp as vp
 from tests.harness import fit_with_and_without, messages
 from tests.models import Model, Stream, blob_loaders, blobs, cross_entropy, mlp, poisoned
-from tests.setups import padded, per_sample, sentences
+from tests.setups import Manual, padded, per_sample, sentences
 from tests.test_trainer_features import Gan
 
 HELD_OUT = ("vp_loss/heldout", "vp_loss/gap", "vp_deviation", "vp_penalty", "vp_abnormality", "vp_bound", "vp_inf")
@@ -77,6 +77,20 @@ def test_copies_are_found_when_training_draws_with_replacement(fit):
     loader = DataLoader(train, 20, sampler=WeightedRandomSampler(torch.ones(400), 400))
     with pytest.warns(vp.DiagnosticWarning, match="shares samples"):
         fit(Model(mlp()), [vp.BatchAbnormality()], loader, DataLoader(with_copies(1, train), 20), max_epochs=1)
+
+
+@pytest.mark.parametrize("extra", [False, True], ids=["oversampled", "with an index in validation only"])
+def test_copies_are_found_among_other_copies(fit, extra):
+    """Each sample was tripled before the split."""
+    x, y = (torch.cat([tensor] * 3) for tensor in blobs(200, 1).tensors)
+    train, val = torch.randperm(600, generator=torch.Generator().manual_seed(0)).split(450)
+    share = torch.isin(val % 200, train % 200).double().mean()
+    loaders = (
+        DataLoader(TensorDataset(x[train], y[train]), 50),
+        DataLoader(TensorDataset(x[val], y[val], *[val] * extra), 50),
+    )
+    with pytest.warns(vp.DiagnosticWarning, match=f"training set: {share:.0%} of its rows"):
+        fit(Model(mlp()), [vp.BatchAbnormality(every_n_steps=100)], *loaders, max_epochs=1)
 
 
 class Drawn(Dataset):
@@ -227,6 +241,49 @@ def test_a_hook_that_edits_the_batch(fit, dropout):
     assert result.last("vp_loss/heldout") == pytest.approx(true_loss(result, (0.2 * VAL[0], VAL[1])), rel=1e-5)
 
 
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_after_batch_transfer"])
+def test_values_that_a_hook_leaves_for_the_step(fit, hook):
+    def leave(module, batch, *args):
+        module.targets = batch[0][:, :3].tanh()
+        return batch
+
+    def loss_fn(module, batch):
+        return (module.net(batch[0]) - batch[0][:, :3].tanh()).square().mean(1)
+
+    def build():
+        return type("Leaves", (Model,), {hook: leave})(mlp(), lambda m, batch: F.mse_loss(m.net(batch[0]), m.targets))
+
+    with pytest.warns(vp.DiagnosticWarning) as caught:
+        result = fit(build(), vp.diagnostics(every_n_steps=2), *blob_loaders(), max_epochs=2)
+    assert sum("a hook has left" in message for message in messages(caught)) == 1
+    assert not [tag for tag in result.tags if tag.startswith(("vp_loss", "vp_sharpness", *HELD_OUT))]
+    result = fit(build(), vp.diagnostics(loss_fn=loss_fn), *blob_loaders(), max_epochs=2)
+    assert result.last("vp_loss/heldout") == pytest.approx(loss_fn(result.module.cpu(), VAL).mean().item(), rel=1e-5)
+
+
+def test_a_constant_that_the_step_caches_for_each_batch_size_is_no_such_value(fit, recwarn):
+    def loss(module, batch):
+        if len(getattr(module, "ramp", ())) != len(batch[1]):
+            module.ramp = torch.linspace(1, 2, len(batch[1]), device=module.device)
+        return (per_sample(module, batch) * module.ramp).mean()
+
+    result = fit(Model(mlp(), loss), vp.diagnostics(every_n_steps=2), *blob_loaders(), max_epochs=2)
+    assert len(result["vp_loss/heldout"]) == 7
+    assert not [message for message in messages(recwarn) if "carries state" in message]
+
+
+def test_an_autocast_block_in_the_step_does_not_round_the_noise_away(fit):
+    def run(enabled):
+        def loss(module, batch):
+            with torch.autocast(module.device.type, torch.bfloat16, enabled):
+                return cross_entropy(module, batch)
+
+        module = Model(mlp(), loss, lambda module: torch.optim.SGD(module.parameters(), lr=0.0))
+        return fit(module, vp.diagnostics({"s": vp.Isotropic(1e-3)}), *blob_loaders(), max_steps=4)["vp_sharpness/s"]
+
+    assert run(True) == run(False)
+
+
 def test_a_teacher_that_the_step_updates_is_replayed_from_its_earlier_weights(fit, recwarn):
     def loss(module, batch):
         value = cross_entropy(module, batch) + (module.net(batch[0]) - module.teacher(batch[0])).square().mean()
@@ -299,6 +356,55 @@ def test_each_pass_gets_its_own_noise_from_the_modules_generator(fit, kind):
     module.generator = make()
     result = fit(module, [vp.BatchAbnormality(every_n_steps=1)], *blob_loaders(val=2048), max_steps=6)
     assert list(result["vp_loss/heldout"].values()) == pytest.approx([0.5] * 7, abs=4 / math.sqrt(12 * 128))
+
+
+# Data that changes.
+
+
+class Scaled(Dataset):
+    def __init__(self, data):
+        self.data, self.scale = data, 1.0
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        return self.scale * self.data[index][0], self.data[index][1]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_samples_follow_a_curriculum(fit, streamed):
+    class Scales(Model):
+        def on_train_epoch_start(self):
+            train.scale = val.scale = 1 / (1 + self.current_epoch)
+
+    train, val = Scaled(blobs(96, 1)), Scaled(blobs(128, 2))
+    loaders = DataLoader(train, 16, shuffle=True), DataLoader(Stream(val) if streamed else val, 32)
+    result = fit(Scales(mlp()), [vp.BatchAbnormality(every_n_steps=1000)], *loaders, max_epochs=6)
+    for role, data in (("train", train), ("heldout", val)):
+        x, y = data.data.tensors
+        assert result.last(f"vp_loss/{role}") == pytest.approx(true_loss(result, (x / 6, y)), rel=1e-5)
+
+
+def test_a_held_out_row_that_is_not_finite_is_pointed_out(fit):
+    train, val = blob_loaders()
+    val.dataset.tensors[0][5] = math.nan
+    with pytest.warns(vp.DiagnosticWarning, match="held-out loss is not finite while"):
+        assert "vp_loss/gap" not in fit(Model(mlp()), vp.diagnostics(), train, val, max_steps=2).tags
+
+
+def test_p_values_hold_for_small_batches_with_class_weights_and_smoothing(fit):
+    def loss(module, batch):
+        weights = torch.tensor([0.2, 1.0, 5.0], device=module.device)
+        return F.cross_entropy(module.net(batch[0]), batch[1], weights, label_smoothing=0.1)
+
+    loaders = DataLoader(blobs(16 * 600, 1), 16), DataLoader(blobs(1024, 2), 256)
+    trained = fit(Model(mlp(), loss), [], loaders[0], max_steps=200).module
+    trained.make_optimizer = lambda module: torch.optim.SGD(module.parameters(), lr=0.0)
+    callback = vp.BatchAbnormality(every_n_steps=1, train_samples=2, heldout_samples=512)
+    high = fit(trained, [callback], *loaders, max_steps=400)["vp_abnormality/log10_p/high"]
+    assert len(high) == 400
+    assert sum(value < -2 for value in high.values()) <= 10  # four are expected
 
 
 # The end of the fit.
@@ -444,6 +550,20 @@ def test_each_optimizers_watch_keeps_its_record(fit):
     loaders = DataLoader(poisoned(blobs(32 * 70, 1), 32, [59, 66]), 32), DataLoader(blobs(512, 2), 64)
     fit(Twins(), [watch], *loaders, max_epochs=1)
     assert [(record.step, record.optimizer) for record in watch.abnormal_batches] == [(59, 0), (66, 0), (66, 1)]
+
+
+def test_an_optimizer_whose_first_update_comes_late_has_missed_none(fit, recwarn):
+    class Accumulates(Manual):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(cross_entropy(self, batch) / 3)
+            if batch_idx % 3 == 2:
+                self.optimizers().step(), self.optimizers().zero_grad()
+
+    result = fit(
+        Accumulates(), vp.diagnostics({"s": vp.Isotropic(1.0)}, loss_fn=per_sample), *blob_loaders(), max_epochs=2
+    )
+    assert result.last("vp_accumulated_trace/s") == 4 * 195
+    assert not messages(recwarn)
 
 
 def test_train_prune_and_continue(tmp_path):

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_vp as vp
 from tests.harness import assert_identical, messages, run_fit
@@ -158,6 +158,27 @@ def gathers(folder, strategy):
     )
 
 
+def fails_before_a_collective(folder, strategy):
+    """Rank 0 alone reads an iterator, which no probe may do, and then every rank gathers."""
+
+    def loss(module, batch):
+        if RANK == 0:
+            next(module.items)
+        return cross_entropy(module, batch) + 0 * module.all_gather(batch[0]).sum()
+
+    module = Shardable(loss)
+    module.items = iter(range(4))
+    with warnings.catch_warnings(action="ignore", category=vp.DiagnosticFailure):
+        return fit(folder, strategy, module, vp.diagnostics(every_n_steps=2), max_epochs=1)
+
+
+def sharded_by_hand(folder, strategy):
+    heldout = DataLoader(
+        TensorDataset(*blobs(100, 2, spread=0.7)[RANK::2] if strategy else blobs(100, 2, spread=0.7).tensors), 10
+    )
+    return fit(folder, strategy, Shardable(), [vp.BatchAbnormality(heldout=heldout)], max_epochs=1)
+
+
 def own_errors(folder, strategy):
     """Errors outside any measurement, each on one rank: a logger's, and a batch that cannot be copied."""
 
@@ -206,7 +227,19 @@ def shard_sizes(folder, strategy):
 
 SCENARIOS = {
     "fsdp2": (shard_sizes, figures, resumed, identical, spike),
-    "ddp": (figures, resumed, streamed, identical, spike, failure, gathers, own_errors, leaked),
+    "ddp": (
+        figures,
+        resumed,
+        streamed,
+        identical,
+        spike,
+        failure,
+        gathers,
+        fails_before_a_collective,
+        sharded_by_hand,
+        own_errors,
+        leaked,
+    ),
 }
 
 if __name__ == "__main__":

@@ -143,11 +143,15 @@ class _AbnormalityMeter(Meter):
             if self._trusted(tag):
                 self.context.notes.log(step, {tag: value})
         if self._pipelines.differ:
-            lost = "The batches' p-values" if self._callback.train_data is not None else "P-values and the onset"
-            self.context.notes.omit(
-                f"{DIFFERENT} {lost} are withheld{', and so is the watch' * self._callback.watch}. Pass `train_data=` "
-                "without augmentation for the onset, or `heldout=` with the training pipeline for all of them."
-            )
+            lost, remedy = "The batches' p-values", "Pass `heldout=` with the training pipeline to get them"
+            if self._callback.train_data is None:
+                lost = "P-values and the onset"
+                remedy = (
+                    "Pass `train_data=` without augmentation for the onset, "
+                    "or `heldout=` with the training pipeline for all of them"
+                )
+            watch = ", and so is the watch" * self._callback.watch
+            self.context.notes.omit(f"{DIFFERENT} {lost} are withheld{watch}. {remedy}.")
 
     def _p_value(self, moment: Moment, tag: str, log_p: Tensor) -> None:
         if not self._pipelines.decided and not self.context.notes.is_monitored(tag):
@@ -172,6 +176,15 @@ class _AbnormalityMeter(Meter):
         if self._watching() and self._watch and "heldout" in scores:
             scalars["vp_watch/count"] = self._watch.count
         self.context.note_if_unsplit()
+        if (
+            "heldout" in scores
+            and not scores["heldout"].mean.isfinite()
+            and any(x.mean.isfinite() for x in scores.values())
+        ):
+            context.notes.omit(
+                "The held-out loss is not finite while the training loss is, so the figures that need it are left out. "
+                "Look for NaN or infinite values in the held-out data."
+            )
         if "heldout" not in scores or (rate := moment.rate(self._probe, sets["heldout"])) is None:
             return
         scalars["vp_loss/heldout_variance"] = rate.variance
@@ -179,10 +192,14 @@ class _AbnormalityMeter(Meter):
         if train_losses is not None and self._callback.train_data is None and self._train.full:
             self._pipelines.compare(scores["train"], scores["heldout"])
             self._act_on_the_verdict(moment)
-        batch = scores.get("batch")
-        batch_score = self._batch(moment, rate, batch.mean, count_of(batch.pieces)) if batch else None
-        if "train" in scores:
-            self._dataset(moment, rate, scores["train"].mean, count_of(scores["train"].pieces), batch_score)
+        tested = {
+            role: (moment.loss_beside(self._probe, sets[role], scores["heldout"], score.mean), count_of(score.pieces))
+            for role, score in scores.items()
+            if role != "heldout"
+        }
+        batch_score = self._batch(moment, rate, *tested["batch"]) if "batch" in tested else None
+        if "train" in tested:
+            self._dataset(moment, rate, *tested["train"], batch_score)
         scalars["vp_abnormality/out_of_range"] = self._out_of_range
         self._gap = Gap(moment.step, rate, train_losses, self.context.data.update_size, self._trusted("dataset"))
         moment.histograms |= {f"vp_losses/{role}": scores[role].samples for role in scores.keys() - {"batch"}}

@@ -17,7 +17,7 @@ from lightning_vp.core.estimate import Estimate
 from lightning_vp.core.geometry import Form, Forms, Geometry
 from lightning_vp.core.gradient_estimators import Half, HeldOutGradient, Proxy, fluctuation
 from lightning_vp.core.layers import layers_of
-from lightning_vp.core.noise_scale import FEWEST_GROUPS, GROUPS, noise_scale
+from lightning_vp.core.noise_scale import FEWEST_GROUPS, GROUPED, GROUPS, noise_scale
 from lightning_vp.core.randomness import seed_for
 from lightning_vp.engine.context import Context
 from lightning_vp.engine.diagnostic import Diagnostic
@@ -126,7 +126,7 @@ class _GradientMeter(Meter):
         self._layers = layers_of(context.space.names) if callback.by_layer else {}
         modules = context.trainer.lightning_module.modules()
         self._least = 2 if any("BatchNorm" in name for module in modules for name in class_names(module)) else 1
-        self._cuts = "freely"
+        self._cuts, self._grouped = "freely", False
         perturbed = callback.draws * context.geometry_count
         passes = 1 + self._train.steps + self._heldout.steps * (1 + perturbed)
         self.cost = GRADIENT * passes + perturbed * data.draw_cost
@@ -243,14 +243,28 @@ class _GradientMeter(Meter):
     def _noise_scale(self, moment: Moment, sample: list[Piece]) -> None:
         context = self.context
         self.context.note_if_unsplit()
-        if self._probe.recipe.method is None:
+        moment.scalars |= dict.fromkeys((NOISE_SCALE, f"{NOISE_SCALE}/at_least"), None)
+        if self._probe.recipe.method is None or self._grouped:
             return
         seed = seed_for(self._callback.seed, moment.step, "noise scale")
-        work = partial(noise_scale, context.space, population=self._train.population, seed=seed, ranks=context.ranks)
+        work = partial(
+            noise_scale,
+            context.space,
+            population=self._train.population,
+            seed=seed,
+            ranks=context.ranks,
+            shuffled=self._callback.train_data is not None or context.data.shuffled,
+        )
         parts = GROUPS if self._cuts != "whole" else min(GROUPS, max(len(sample), FEWEST_GROUPS))
         result = self._on_groups(moment, sample, parts, work)
-        moment.scalars |= dict.fromkeys((NOISE_SCALE, f"{NOISE_SCALE}/at_least"), None)
-        if result is not None and result.value is not None and result.upper is not None:
+        if result is GROUPED:
+            self._grouped = True
+            context.notes.omit(
+                "The noise scale is left out: the samples of a batch resemble each other, so they do not show one "
+                "sample's variance. To get it, pass `train_data=` a loader of the training set.",
+                warn=False,
+            )
+        elif result is not None and result.value is not None and result.upper is not None:
             edges = dict(zip(band_tags(NOISE_SCALE), (result.lower, result.upper), strict=True))
             moment.scalars |= {NOISE_SCALE: result.value, **edges}
         elif result is not None:

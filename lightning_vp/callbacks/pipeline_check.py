@@ -17,7 +17,7 @@ from lightning_vp.probing.snapshot import SavedBuffers
 _LATEST_START = 512
 DIFFERENT = (
     "The training and held-out pipelines differ: training samples consistently scored unlike the held-out data in a "
-    "way that memorisation cannot explain, as with augmentation, mixup or another distribution."
+    "way that memorisation cannot explain, as with augmentation, mixup, a weighted sampler or another distribution."
 )
 
 

@@ -15,6 +15,7 @@ from lightning_vp.engine.guard import SetupError
 from lightning_vp.engine.meter import Meter
 from lightning_vp.engine.moment import Moment, PendingUpdate
 from lightning_vp.engine.needs import Needs
+from lightning_vp.probing.passes import Scores
 from lightning_vp.probing.pieces import count_of
 from lightning_vp.probing.withheld import Withheld
 from lightning_vp.reporting.reading import Curve
@@ -107,6 +108,7 @@ class _SkipMeter(Meter):
             )
         self._pipelines = PipelineCheck(context, self._probe, self._heldout, early=True)
         self._screen = Screen()
+        self._reference: Scores | None = None
         self._recent: deque[bool] = deque(maxlen=_RECENT)
         self._counts = {"count": 0, "out_of_range": 0, "unjudged": 0, "in_a_row": 0}
         self._range = -math.inf, math.inf
@@ -165,7 +167,8 @@ class _SkipMeter(Meter):
         )
 
     def _is_abnormal(self, moment: Moment, update: PendingUpdate) -> bool:
-        loss, n = moment.loss(self._probe, update.batches).item(), count_of(update.batches)
+        own, n = moment.loss(self._probe, update.batches), count_of(update.batches)
+        loss = own.item()
         if not math.isfinite(loss + update.loss()):
             self._counts["out_of_range"] += 1
             return self._callback.tail != "low"
@@ -179,12 +182,15 @@ class _SkipMeter(Meter):
                 "`SkipSGD` kept updates that it could not judge: held-out losses were not finite, or not to be had."
             )
             return False
+        if self._reference:
+            loss = moment.loss_beside(self._probe, update.batches, self._reference, own).item()
         self._counts["out_of_range"] += not self._range[0] <= loss <= self._range[1]
         return not limits.low <= loss <= limits.high
 
     def _limits(self, moment: Moment, n: int) -> Limits:
         if (rate := moment.rate(self._probe, self._heldout.pieces)) is None or len(rate.losses) < MIN_HELDOUT:
             raise _Unjudged
+        self._reference = moment.scores(self._probe, self._heldout.pieces)
         self._range = rate.losses.min().item(), rate.losses.max().item()
         return skip_limits(rate, n, self._callback.threshold, self._callback.tail)
 

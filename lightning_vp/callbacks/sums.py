@@ -42,7 +42,7 @@ class Sums:
         self._summary: dict[str, float] = {}
         self._infinite: set[str] = set()
         self._unpublished: dict[str, Tensor] = {}
-        self._complete = set(() if context.first_step else context.unbroken)
+        self._complete = set(() if context.data.resumed else context.unbroken)
         self._late = set(context.unbroken) - self._complete
         context.notes.fact(
             "Sums",
@@ -170,5 +170,5 @@ class Sums:
         self._information.load_state_dict(state["information"])
         self._summary = dict(state["summary"])
         self._coverage.not_sgd, self._coverage.uncovered = state["not_sgd"], state["uncovered"]
-        self._complete |= self._late.intersection(state["complete"])
-        self._late -= self._complete
+        self._complete = set(self.context.unbroken).intersection(state["complete"])
+        self._late = set(self.context.unbroken) - self._complete

@@ -96,9 +96,13 @@ class Watch:
 
     def _log_p(self, moment: Moment, update: PendingUpdate) -> float:
         """Return ln p in the high tail, or 0 for a batch that is cleared or cannot be judged."""
-        loss, n = moment.loss(self._probe, update.batches).item(), count_of(update.batches)
-        if self._screen.clears(loss, n) or (rate := moment.rate(self._probe, self._heldout.pieces)) is None:
+        own, n = moment.loss(self._probe, update.batches), count_of(update.batches)
+        if (
+            self._screen.clears(own.item(), n)
+            or (rate := moment.rate(self._probe, held := self._heldout.pieces)) is None
+        ):
             return 0.0
+        loss = moment.loss_beside(self._probe, update.batches, moment.scores(self._probe, held), own).item()
         # The Chernoff level at which a Gaussian tail has this p-value. It only steers the screening.
         level = math.exp(-(min(NormalDist().inv_cdf(self._threshold), -0.1) ** 2) / 2)
         self._screen.limits_for(n, lambda: skip_limits(rate, n, level, "high"))

@@ -24,6 +24,10 @@ class NoiseScale(NamedTuple):
     upper: float | None
 
 
+#: The result where batches are beyond doubt made of similar samples, so that nothing is known.
+GROUPED = NoiseScale(None, 0.0, None)
+
+
 def _sketch(space: ParameterSpace, gradient: Tensor, seed: int) -> Tensor:
     """Add a vector's stretches together with random signs, which keeps products right on average. It is used up."""
     if space.size <= _SKETCH:
@@ -41,15 +45,22 @@ def _amplitude(gram: Tensor) -> Tensor:
 
 
 def noise_scale(
-    space: ParameterSpace, groups: Iterable[tuple[int, Tensor]], population: float, seed: int, ranks: Ranks
+    space: ParameterSpace,
+    groups: Iterable[tuple[int, Tensor]],
+    population: float,
+    seed: int,
+    ranks: Ranks,
+    shuffled: bool = True,
 ) -> NoiseScale | None:
-    """Return the noise scale in samples, or None if too few gradients are finite.
+    """Return the noise scale in samples, or None if too few gradients are finite or the groups are not independent.
 
     The interval is a jackknife's on the amplitude, which is nearly normal whether or not the mean gradient stands out.
 
     Args:
         groups: the size and the mean gradient of each.
         population: how many samples the groups were drawn from, without replacement.
+        shuffled: whether batches are known to hold independent samples. If not, the groups are tested in pairs, which
+            are the halves of a batch.
     """
     sizes, sketches = zip(*((size, _sketch(space, gradient, seed)) for size, gradient in groups), strict=True)
     gram = (stack := torch.stack(sketches)) @ stack.T
@@ -57,6 +68,10 @@ def noise_scale(
     kept = gram.diagonal().isfinite().nonzero()[:, 0].tolist()
     if (count := len(kept)) < FEWEST_GROUPS:
         return None
+    distances = gram.diagonal() + gram.diagonal()[:, None] - 2 * gram
+    excess = distances.sum() / (len(gram) * (len(gram) - 1)) / distances.diagonal(1)[::2].mean()
+    if not shuffled and excess > 2:
+        return GROUPED if excess > 6 else None
     amplitude = _amplitude(gram[kept][:, kept]).item()
     without = torch.stack([_amplitude(gram[rest][:, rest]) for i in kept for rest in [[j for j in kept if j != i]]])
     reach = student_quantile(count - 1) * without.std(correction=0).item() * math.sqrt(count - 1)

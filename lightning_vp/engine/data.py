@@ -10,8 +10,11 @@ from lightning_vp.core.randomness import borrowed_global_streams, seed_for
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.engine.leaks import Leaks
 from lightning_vp.probing import batches, internals, loaders, observers
+from lightning_vp.probing.loader_samples import LoaderSamples
+from lightning_vp.probing.reach import Reach
+from lightning_vp.probing.replay import row_state
 from lightning_vp.probing.snapshot import Snapshot
-from lightning_vp.probing.sources import BatchForm, LoaderSamples, Source, TrainingBatches
+from lightning_vp.probing.sources import BatchForm, Source, TrainingBatches
 from lightning_vp.probing.stage import Stage
 from lightning_vp.reporting.run_card import RunCard
 
@@ -44,10 +47,13 @@ class FitData:
         count = batches.RowCounter(example, items)
         rows, volume = map(max, zip(*ranks.gather((max(count.rows, 1), batches.volume(example))), strict=True))
         items, always_full = max(ranks.gather(items or rows)), getattr(members[0], "drop_last", False)
-        self.form = BatchForm(count, items, rows, volume, always_full, sliceable=len(set(nominal)) == 1)
+        paths = set(batches.leaves(example, count.rows))
+        self.form = BatchForm(count, items, rows, volume, paths, always_full, sliceable=len(set(nominal)) == 1)
         self.update_size = rows * ranks.size * trainer.accumulate_grad_batches
         self.train = TrainingBatches(self.form, ranks, seed_for(seed, "train"))
         self.leaks = Leaks(self.train, ranks, card, trainer.train_dataloader, lambda: self.trained_indices)
+        self._again, self._checked_in = True, trainer.current_epoch
+        stage.row_state = set(row_state(Reach([trainer.lightning_module], ["training_step"]).tensors, count.rows))
         self.resumed = trainer.global_step > 0
         self._began_mid_epoch, self._rows_per_epoch = trainer.fit_loop.batch_idx > 0, 0
 
@@ -89,6 +95,11 @@ class FitData:
         return size if sharded or size is None else sum(self._ranks.gather(size))
 
     @property
+    def shuffled(self) -> bool:
+        """Whether the training loader is known to draw a batch's samples independently."""
+        return all(map(loaders.shuffles, loaders.loaders_in(self._trainer.train_dataloader)))
+
+    @property
     def repeats(self) -> bool:
         """Whether one fixed training set is known to come round each epoch."""
         members = loaders.loaders_in(self._trainer.train_dataloader)
@@ -108,15 +119,22 @@ class FitData:
         items = min(self.form.items, max(self._items - batch_index * self.form.items, 1))
         return self.form.count(batch, items, self.form.sliceable or self._items == sys.maxsize)
 
-    def end_epoch(self) -> None:
-        """Note that the Trainer has left an epoch, at its last batch or before."""
+    def end_epoch(self, next_use: float) -> None:
+        """Note that the Trainer has left an epoch, at its last batch or before.
+
+        Data may change between epochs, so it is sampled again if it is to be used within the next two.
+
+        Args:
+            next_use: in how many updates that will be.
+        """
         trainer = self._trainer
         at_its_end = trainer.is_last_batch or trainer.fit_loop.batch_idx + 1 >= trainer.num_training_batches
         if not at_its_end and (trainer.global_step == trainer.max_steps or trainer.should_stop):
             return
         if not (self.train.complete or self._began_mid_epoch):
             self._rows_per_epoch = self.train.rows
-        self.train.end_epoch(again=self._reloads or self._began_mid_epoch)
+        self._again = next_use <= 2 * self.updates_per_epoch
+        self.train.end_epoch(self._again or self._began_mid_epoch, whole=not self._began_mid_epoch)
         self._began_mid_epoch = False
 
     def source(self, role: str, loader: Any = None) -> Source | None:
@@ -154,12 +172,19 @@ class FitData:
         """Show a batch of the validation loop to the source that waits for it, if any does."""
         if place in self._validated:
             loader = self._validation_loaders(False)[place] if self._reloads else None
-            self._validation_source(place, loader).offer(batch)
+            self._validation_source(place, loader).offer(batch, self._again)
 
     def end_validation(self) -> None:
         """Note that the validation loop has run."""
         for source in self._validated.values():
             source.end_pass()
+
+    def refresh(self, epoch: int) -> None:
+        """Once an epoch, give up the samples of any indexed loader whose data has changed."""
+        if epoch != self._checked_in:
+            self._checked_in = epoch
+            for source in (*self._validated.values(), *self._sources.values()):
+                source.refresh()
 
     def _validation_loaders(self, call_hook: bool) -> list[Any]:
         if (known := self._trainer.val_dataloaders) is not None:

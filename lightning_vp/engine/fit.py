@@ -235,7 +235,8 @@ class Fit:
         """Close the training sample."""
         self.abandon()  # the module may have ended the epoch before its batch ran
         if self._data:
-            self._data.end_epoch()
+            uses = [trajectory.next_use_of_samples - self.state.step for trajectory in self._trajectories.values()]
+            self._data.end_epoch(0 if self.state.monitors else min(uses, default=0))
 
     @_hook(lambda fit: bool(fit.state.monitors))
     def refresh_monitors(self) -> None:
@@ -292,7 +293,10 @@ class Fit:
                 trajectory.finish()
             self._data.leaks.settle()  # a sample may have been read only now
             for index in sorted(set(range(len(self._trainer.optimizers))) - self._trajectories.keys()):
-                state.card.omit(f"Optimizer {index} took no step that Lightning saw, so it has no figures.")
+                state.card.omit(
+                    f"Optimizer {index} took no step that Lightning saw, so it has no figures. To get them, step it "
+                    "through `self.optimizers()` with `use_pl_optimizer=True`."
+                )
         self.final_state = self.state_dict()
         if all(diagnostic.figures for diagnostic in self._diagnostics):
             plots = (plot for trajectory in trajectories for plot in trajectory.plots())

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.probing import contents, loaders
-from lightning_vp.probing.sources import LoaderSamples, TrainingBatches
+from lightning_vp.probing.loader_samples import LoaderSamples
+from lightning_vp.probing.sources import TrainingBatches
 from lightning_vp.reporting.run_card import RunCard
 
 #: Comparing is not free, so the next comparison waits until training has shown this many times as many rows.

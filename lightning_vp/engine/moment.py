@@ -118,6 +118,14 @@ class Moment:
         """Return the eval-mode loss of `pieces` at the weights plus `offset`, by the cheapest pass."""
         return self.passes(probe).scores(pieces, False, offset).mean
 
+    def loss_beside(self, probe: Probe, pieces: list[Piece], heldout: Scores, loss: Tensor) -> Tensor:
+        """Return what is to be tested against the held-out losses: `loss` itself, unless it is a ratio.
+
+        A small batch's divisor is noisy too. The mean of its losses on the held-out scale has no divisor of its own.
+        """
+        samples = self.scores(probe, pieces).beside(heldout) if heldout.uneven else None
+        return loss if samples is None else samples.mean()
+
     def rate(self, probe: Probe, pieces: list[Piece]) -> RateFunction | None:
         """Return the rate function of the losses of `pieces`, if they are known by sample and finite."""
         key = "rate", probe, id(pieces)

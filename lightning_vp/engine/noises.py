@@ -67,7 +67,7 @@ class Noises:
 
     def _resume(self, key: str, saved: dict[str, Any] | None) -> bool:
         """Continue a noise from the checkpoint. Say whether its Σ_{1:t} covers the whole run."""
-        noise, step = self._noises[key], self._state.step
+        noise, step = self._noises[key], self._state.first_step
         if saved and key in saved["noises"]:
             entry = saved["noises"][key]
             if entry["signature"] != self._signatures[key]:

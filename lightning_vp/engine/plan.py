@@ -77,10 +77,9 @@ class Plan:
                 self._upcoming[name] = self._next_due(name, step + 1)
         return self._owed
 
-    @property
-    def next_step(self) -> float:
-        """The next step at which anything is due."""
-        return min(self._upcoming.values(), default=math.inf)
+    def next_step(self, names: Collection[str]) -> float:
+        """Return the next step at which any of these meters is due."""
+        return min((self._upcoming[name] for name in names), default=math.inf)
 
     def paid(self, names: Collection[str]) -> None:
         """Count one measurement of each."""

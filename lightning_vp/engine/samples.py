@@ -13,10 +13,11 @@ from lightning_vp.engine.probes import Probes
 from lightning_vp.engine.settings import Settings
 from lightning_vp.engine.state import FitState, Phase
 from lightning_vp.probing import contents
+from lightning_vp.probing.loader_samples import SCAN, LoaderSamples
 from lightning_vp.probing.passes import Passes
 from lightning_vp.probing.pieces import Piece, count_of
 from lightning_vp.probing.probe import Probe
-from lightning_vp.probing.sources import SCAN, LoaderSamples, Parts, Source
+from lightning_vp.probing.sources import Parts, Source
 from lightning_vp.probing.withheld import Withheld
 
 _NAMES = {"heldout": ("held-out", "heldout"), "train": ("training", "train_data")}
@@ -81,7 +82,7 @@ class Sample:
         """How many samples it was drawn from."""
         source, data = self._source, self._data
         if isinstance(source, LoaderSamples):
-            return len(source.indices) if source.indices else math.inf
+            return source.size if source.indices else math.inf
         return sum(self._state.ranks.gather(data.train.rows))
 
     @property
@@ -186,12 +187,12 @@ class Sample:
         if not form.sliceable:
             return contents.fingerprint(batch, None)
         rows = form.count(batch, piece.rows)
-        return contents.fingerprint(batch, rows)[: rows * piece.size // piece.rows]
+        return contents.fingerprint(batch, rows, form.paths)[: rows * piece.size // piece.rows]
 
     def _describe(self, source: Source, parts: Parts) -> None:
         name, argument = _NAMES[self._role]
         if isinstance(source, LoaderSamples):
-            whole = f"{len(source.indices):,}" if source.indices is not None else f"at most the first {SCAN:,}"
+            whole = f"{source.size:,}" if source.indices is not None else f"at most the first {SCAN:,}"
             origin = f"random samples of {whole} in " + (
                 "the validation loader" if self._loader is None else f"`{argument}`"
             )

@@ -1,6 +1,7 @@
 """One optimizer's path through a fit. An update flows one way: check, decide on the skip, measure, advance, report."""
 
 import enum
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -171,8 +172,14 @@ class Trajectory:
             return Demand.MEASUREMENT
         if self._noises and not self._noises.constant:
             return Demand.GRADIENT
-        self._quiet_until = min(self._plan.next_step, observed_from, *[last] * (last > step))
+        self._quiet_until = min(self._plan.next_step(self._meters), observed_from, *[last] * (last > step))
         return Demand.NOTHING
+
+    @property
+    def next_use_of_samples(self) -> float:
+        """The next step at which a measurement is known to need samples."""
+        names = [name for name in self._meters if self._diagnostics[name].needs.batches]
+        return min(self._plan.next_step(names), self._planned or math.inf) if self._plan and names else math.inf
 
     def note_idle_update(self) -> None:
         """Account for an update of which nothing is needed."""
@@ -235,6 +242,8 @@ class Trajectory:
         assert self._plan is not None
         if moment_names := self._meters.keys() & names:
             moment.measured = True
+            if any(self._diagnostics[name].needs.batches for name in moment_names):
+                self._data.refresh(moment.epoch)
             moment.geometries = self._noises.geometries(moment.step) if self._noises else []
             self._each("measure", moment, names=moment_names)
             self._plan.paid(moment_names)

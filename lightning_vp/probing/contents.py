@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -19,6 +19,7 @@ _DENSE, _STRIDE = 128, 7
 #: A smaller share than this biases a gap by less than it, and public data sets have such duplicates.
 NEGLIGIBLE = 0.01
 _CRITICAL_Z = 3.5
+_COLUMNS = 8
 
 
 @lru_cache(maxsize=16)
@@ -49,18 +50,23 @@ def _numbers(leaf: Any) -> Tensor | None:
     return torch.tensor([zlib.crc32(repr(entry).encode()) for entry in entries])
 
 
-def fingerprint(batch: Any, rows: int | None) -> Tensor:
+def fingerprint(batch: Any, rows: int | None, paths: Collection[batches.Path] | None = None) -> Tensor:
     """Return two numbers for each row, or for the batch as a whole, that are equal only for equal contents.
 
     The first covers the inputs. The second covers fields with one value a row: a label, or perhaps only an index.
     Nothing is read on the host.
+
+    Args:
+        paths: for held-out rows, the fields that training batches have. Some of the inputs' values are then added.
     """
-    found = {path: x for path, leaf in batches.leaves(batch, rows).items() if (x := _numbers(leaf)) is not None}
+    fields = {path: leaf for path, leaf in batches.leaves(batch, rows).items() if paths is None or path in paths}
+    found = {path: x for path, leaf in fields.items() if (x := _numbers(leaf)) is not None}
     masks = {
         x.shape: x for path, x in found.items() if path and x.ndim > 1 and str(path[-1]).endswith("attention_mask")
     }
     device = next((x.device for x in found.values() if not x.is_cpu), torch.device("cpu"))
     sums = [torch.zeros(rows or 1, dtype=torch.int64, device=device)] * 2
+    values = None
     for x in found.values():
         axis = batches.row_axis(x, rows) if rows and rows > 1 else None
         if not x.numel() or (axis is None and rows and rows > 1):
@@ -69,7 +75,19 @@ def fingerprint(batch: Any, rows: int | None) -> Tensor:
         x = x * masks[x.shape].to(x) if x.shape in masks else x
         table = (x if axis is None else x.movedim(axis, 0)).reshape(rows or 1, -1)
         sums[narrow] = sums[narrow] * 0x2545F4914F6CDD1D + _hashed(table).to(device, non_blocking=True)
-    return torch.stack(sums, dim=1)
+        if paths is not None and values is None and not narrow and x.is_floating_point():
+            columns = [(2 * k + 1) * table.shape[1] // (2 * _COLUMNS) for k in range(_COLUMNS)]
+            values = table[:, columns].float().view(torch.int32).to(device, torch.int64)
+    if paths is None:
+        return torch.stack(sums, dim=1)
+    return torch.column_stack([*sums, sums[0].new_zeros(rows or 1, _COLUMNS) if values is None else values])
+
+
+def _is_continuous(prints: Tensor) -> bool:
+    """Say whether the inputs take so many values that no two rows can be equal by chance."""
+    rows = len(prints[:, 0].unique())
+    varied = sum(len(column.unique()) >= min(rows / 2, 100) for column in prints[:, 2:].T)
+    return rows >= 20 and 2 * varied >= _COLUMNS
 
 
 def joined(prints: Sequence[Tensor]) -> list[Tensor]:
@@ -94,9 +112,13 @@ def overlap(heldout: Sequence[Tensor], train: Sequence[Tensor]) -> Overlap:
     if not (heldout and train):
         return Overlap(0.0, False)
     ours, theirs = *joined(heldout), *joined(train)
+    if _is_continuous(ours):
+        share = torch.isin(ours[:, 0], theirs[:, 0]).double().mean().item()
+        if torch.isin(ours[:, :2].sum(1), theirs[:, :2].sum(1)).double().mean() >= NEGLIGIBLE:  # labels and all
+            return Overlap(share, True)
     # Values that never repeat beside the inputs are indices or names, which a copy need not share.
     labelled = len(theirs[:, 0].unique()) == 1 or 2 * len(theirs[:, 1].unique()) <= len(theirs)
-    ours, theirs = (x.sum(1) if labelled else x[:, 0] for x in (ours, theirs))
+    ours, theirs = (x[:, :2].sum(1) if labelled else x[:, 0] for x in (ours, theirs))
     known, counts = theirs.unique(return_counts=True)
     held_counts = ours.unique(return_counts=True)[1]
     matched, size = int(torch.isin(ours, known).sum()), len(ours)

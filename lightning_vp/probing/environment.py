@@ -1,14 +1,21 @@
 """The process-wide settings under which a probe runs."""
 
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from lightning_vp.core.ranks import Ranks
 from lightning_vp.probing import internals
 from lightning_vp.probing.observers import ignore
+
+_COLLECTIVES = ("all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "broadcast", "barrier")
 
 
 def silence(module: nn.Module) -> None:
@@ -67,6 +74,35 @@ def exact_arithmetic(device: torch.device, default_dtype: torch.dtype) -> Iterat
         backends.mha.set_fastpath_enabled(False)
         if torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
+        enable: Any = torch.set_autocast_enabled
+        prober = threading.get_ident()
+
+        def keep_off(*args: Any) -> None:  # for a step that has an autocast block of its own
+            enable(*args[:-1], args[-1] and threading.get_ident() != prober)
+
+        stack.enter_context(temporarily(torch, "set_autocast_enabled", keep_off))
+        yield
+
+
+@contextmanager
+def roll_calls(ranks: Ranks) -> Iterator[None]:
+    """Begin the step's own collectives with a roll call, or one process's error would leave the others in them."""
+    calling: list[object] = []
+
+    def preceded(collective: Any, *args: Any, **kwargs: Any) -> Any:
+        group = signature(collective).bind(*args, **kwargs).arguments.get("group")
+        if calling or (group is not None and dist.get_world_size(group) != ranks.size):
+            return collective(*args, **kwargs)
+        calling.append(collective)
+        try:
+            ranks.roll_call()
+            return collective(*args, **kwargs)
+        finally:
+            calling.clear()
+
+    with ExitStack() as stack:
+        for name in _COLLECTIVES:
+            stack.enter_context(temporarily(dist, name, partial(preceded, getattr(dist, name))))
         yield
 
 

@@ -52,6 +52,15 @@ def known_indices(loader: Any) -> Sequence[int] | None:
     return sampler if isinstance(sampler, range) else sorted(sampler) if isinstance(sampler, list) else None
 
 
+def shuffles(loader: Any) -> bool:
+    """Say whether a loader has one of torch's samplers that draw at random."""
+    if is_stream(loader) or not nominal_batch_size(loader):
+        return False
+    sampler = internals.unsharded_sampler(own := loader.batch_sampler.sampler)
+    random = RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
+    return type(sampler) in random or (type(own) is data.DistributedSampler and own.shuffle)
+
+
 def trained_indices(loader: Any, batches_in_all: float) -> Sequence[int] | None:
     """Return the indices that training draws from, if they are known, where an epoch ends after so many batches."""
     if is_stream(loader) or not (size := nominal_batch_size(loader)):

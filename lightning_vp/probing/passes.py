@@ -3,8 +3,9 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import torch
@@ -15,7 +16,7 @@ from lightning_vp.core import ratios
 from lightning_vp.core.randomness import seed_for
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.core.space import dense
-from lightning_vp.probing import batches, internals
+from lightning_vp.probing import batches, environment, internals
 from lightning_vp.probing.pieces import Piece, count_of
 from lightning_vp.probing.sandbox import Mode, Sandbox, Subject
 from lightning_vp.probing.terms import NotSeparable, Split, TermRecorder
@@ -67,6 +68,11 @@ class Scores:
     mean: Tensor
     samples: Tensor | None = None
     parts: Tensor | None = None
+
+    @cached_property
+    def uneven(self) -> bool:
+        """Whether the loss is a ratio in which samples differ in weight."""
+        return self.parts is not None and bool((self.parts[2::2] != self.parts[2::2, :1]).any())
 
     def beside(self, reference: "Scores") -> Tensor | None:
         """Return the samples' losses on the scale of another set's, so that the two can be ranked together."""
@@ -130,7 +136,8 @@ class Passes:
         """Return what the step or the supplied loss makes of the piece's placed batch."""
         subject = self._subject
         index = (subject.stage.batch_index or 0) if piece.index is None else piece.index
-        result = step_loss(subject.module, batch, index, subject.loss_fn)
+        with environment.roll_calls(self.ranks) if self.ranks.size > 1 and not self.space.sharded else nullcontext():
+            result = step_loss(subject.module, batch, index, subject.loss_fn)
         self.sandbox.check_modes()
         if result is None:
             self.lossless.add(piece.key)

@@ -61,6 +61,10 @@ _TRAINER = {
 }
 #: Python calls these without the code's naming them.
 _IMPLICIT = {"forward", "__call__", "__getattr__", "__getitem__", "__setitem__", "__iter__", "__next__", "__enter__"}
+#: What torch's optimizers and schedulers get at when code calls these, since torch's own code is not read.
+_IMPLIED = dict.fromkeys(
+    ("step", "load_state_dict", "add_param_group"), frozenset({"optimizer", "param_groups", "state"})
+)
 #: Outside the module, longer containers are the samples themselves. They are saved, and their items are not.
 _LONGEST_SEARCHED = 10_000
 #: Outside the module, larger arrays are the data too. They are guarded and not copied.
@@ -107,6 +111,8 @@ def _kind(cls: type) -> str:
         if inherited & names:
             return kind
     own = _package(cls) not in _FRAMEWORKS or cls.__name__ == "LRSchedulerConfig"
+    if own and hasattr(cls, "__array__") and hasattr(cls, "__deepcopy__"):
+        return "table"
     has_attributes = cls.__dictoffset__ or slots_of(cls)
     if issubclass(cls, Iterator) and not (own and has_attributes):
         return "channel"
@@ -157,6 +163,7 @@ class Reach:
     Attributes:
         containers: dicts, lists, sets and deques, with the `__dict__` of each object.
         outside: the objects of which only some names are followed.
+        tables: data frames and the like, which can only be copied whole.
         writers: files and loggers.
         channels: iterators, queues and connections, from which nothing can be taken and put back.
         guarded: what cannot be saved: large arrays outside the module, raw memory, and what other threads may use.
@@ -171,6 +178,7 @@ class Reach:
         self.containers: list[Any] = []
         self.outside: list[Any] = []
         self.bindings: list[Binding] = []
+        self.tables: list[Any] = []
         self.writers: list[Any] = []
         self.channels: list[Any] = []
         self.guarded: list[Any] = []
@@ -242,14 +250,19 @@ class Reach:
         if package in _FRAMEWORKS or package == "lightning_vp":
             return [vars(function).get("__wrapped__")]
         names, scope = _names_in(function.__code__), function.__globals__
-        self._names |= names
+        self._names.update(names, *(implied for name, implied in _IMPLIED.items() if name in names))
         bindings = [Binding(cell, "cell_contents") for cell in function.__closure__ or ()]
         used = sorted(scope.keys() & names)
         if _is_installed(function.__code__.co_filename):  # a library's globals are its caches and registries
             used = [name for name in used if isinstance(scope[name], tuple(GENERATORS))]
         bindings += [Binding(scope, name) for name in used]
         self.bindings += bindings
-        return [*(binding.get() for binding in bindings), function.__defaults__, function.__kwdefaults__]
+        return [
+            *(binding.get() for binding in bindings),
+            function.__defaults__,
+            function.__kwdefaults__,
+            vars(function),
+        ]
 
     def _attributes(self, item: object) -> Iterable[object]:
         """Follow all of an object's attributes, but for those that lead out of it."""
@@ -258,7 +271,7 @@ class Reach:
         self.bindings += slots
         inner, leading_out = [type(item), *(slot.get() for slot in slots)], {}
         for name, value in attributes.items():
-            if (kind := _kind(type(value))) == "outer" or (kind == "object" and _is_shared(value)):  # type: ignore[arg-type]
+            if (kind := _kind(type(value))) in ("outer", "table") or (kind == "object" and _is_shared(value)):  # type: ignore[arg-type]
                 leading_out[name] = value
             elif kind != "atom":
                 inner.append(value)
@@ -298,6 +311,10 @@ class Reach:
         if values.flags.writeable:
             large = isinstance(values, np.memmap) or (self._outside and values.nbytes > _LARGEST_COPIED)
             (self.guarded if large else self.arrays).append(values)
+        return ()
+
+    def _table(self, table: object) -> Iterable[object]:
+        self.tables.append(table)
         return ()
 
     def _memory(self, memory: Any) -> Iterable[object]:

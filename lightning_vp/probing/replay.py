@@ -2,17 +2,19 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_vp.core.randomness import GlobalStreams
+from lightning_vp.probing import contents, internals
 from lightning_vp.probing.passes import Passes, loss_in
 from lightning_vp.probing.pieces import Piece
 from lightning_vp.probing.probe import Probe
 from lightning_vp.probing.sandbox import Earlier
-from lightning_vp.probing.snapshot import SavedBuffers
+from lightning_vp.probing.snapshot import SavedBuffers, has_values
 from lightning_vp.probing.stage import Stage
 from lightning_vp.probing.withheld import Withheld
 
@@ -23,6 +25,11 @@ _OTHER_SEEDS = 8
 #: Beyond this many bytes, frozen weights are taken as they are after the step, to keep training's own memory down.
 _FROZEN_SAVED = 64 << 20
 _LOST = "The figures that need a probe are left out"
+_CARRIES = Withheld(
+    "`training_step` carries state from one batch to the next, or reads values that a hook has left for its batch, so "
+    f"another batch has no loss of its own. {_LOST} wherever that state matters. To get them, pass a `loss_fn` that "
+    "starts from a fresh state and works out such values itself."
+)
 
 
 class TrainingStep:
@@ -30,6 +37,7 @@ class TrainingStep:
 
     Attributes:
         loss: what it returned, or None if it gave no loss.
+        only_read: the tensors within its reach that it is not known to have written.
         unrestorable: describes something that it changed and that a probe could not put back.
     """
 
@@ -39,6 +47,10 @@ class TrainingStep:
         if sum(p.numel() * p.itemsize for p in weights if not p.requires_grad) <= _FROZEN_SAVED:
             weights = [p for p in weights if p.requires_grad]
         self.state = stage.snapshot(module, None, weights)
+        self._versions = [
+            (tensor, internals.version_of(tensor)) for tensor in self.state.reach.tensors if has_values(tensor)
+        ]
+        self.only_read: list[Tensor] = []
         self.streams = self.streams_after = GlobalStreams(self._device)
         self.loss: Tensor | None = None
         self.unrestorable: str | None = None
@@ -48,6 +60,13 @@ class TrainingStep:
         loss = loss_in(output)
         self.loss = loss.detach().clone() if isinstance(loss, Tensor) else None
         self.streams_after, self.unrestorable = GlobalStreams(self._device), self.state.unrestorable()
+        self.only_read = [tensor for tensor, version in self._versions if not internals.version_of(tensor) > version]
+
+
+def row_state(tensors: Iterable[Tensor], rows: int) -> dict[int, Tensor]:
+    """Return the tensors that have one entry for each of a batch's rows, by a hash of their values."""
+    found = [x for x in tensors if type(x) is Tensor and has_values(x) and x.shape[:1] == (rows,) and rows > 1]
+    return {int(contents.fingerprint(tensor, None).sum()): tensor for tensor in found}
 
 
 class Replay:
@@ -112,9 +131,12 @@ class Replay:
         with self._trainer.precision_plugin.train_step_context():
             return passes.run(batch, piece).item()
 
-    def _loss(self, passes: Passes, after: Piece | None = None) -> float:
+    def _loss(self, passes: Passes, after: Piece | None = None, rolled: Iterable[Tensor] = ()) -> float:
         """Return the batch's loss on training's random streams, optionally with another batch run just before it."""
         batch = passes.placed(self._piece)
+        with torch.inference_mode():
+            for tensor in rolled:
+                tensor.copy_(tensor.roll(1, 0))
         if after is not None:
             self._run(passes, passes.transferred(after), after)
         self._step.streams.restore()
@@ -138,16 +160,20 @@ class Replay:
             return True
 
     def _check_carried(self, passes: Passes, loss: float, other: Piece | None) -> None:
-        """Doubt a step whose loss depends on the batch before it. No held-out batch has its own predecessor."""
-        if not any(self._ranks.gather(passes.sandbox.was_written())):
+        """Doubt a step that reads state which belongs to this batch, left by the step before it or by a hook."""
+        stage, written = self._probe.subject.stage, any(self._ranks.gather(passes.sandbox.was_written()))
+        by_row = row_state(self._step.only_read, self._piece.rows)
+        fresh = [tensor for mark, tensor in by_row.items() if mark not in stage.row_state]
+        stage.row_state = {*by_row, *row_state(passes.sandbox.tensors, self._piece.rows)}
+        if any(self._ranks.gather(bool(fresh))) and not self._all(
+            self._agrees(self._loss(passes, rolled=fresh), loss, 0.1)
+        ):
+            self._probe.doubt = _CARRIES
+        if self._probe.doubt or not written:
             return
         after_other = self._loss(passes, after=other or self._piece)
         self._probe.remembers |= not self._all(self._agrees(after_other, loss, 1e-3))
         if other is None or self._all(not abs(after_other - loss) > _CARRIED * abs(loss)):
             return
         if not self._all(self._agrees(self._loss(passes, after=self._piece), after_other)):  # or it is only a count
-            self._probe.doubt = Withheld(
-                "`training_step` carries state from one batch to the next, such as a recurrent network's, so a batch "
-                f"has no loss of its own. {_LOST} wherever that state matters. To get them, pass a `loss_fn` that "
-                "starts from a fresh state."
-            )
+            self._probe.doubt = _CARRIES

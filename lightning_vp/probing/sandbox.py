@@ -129,6 +129,7 @@ class Sandbox:
         reach = self._snapshot.reach
         stand_ins: dict[int, Any] = {key: twin for key, (_, twin) in self._twins.items()}
         stand_ins |= {id(writer): observers.Muted(writer) for writer in reach.writers}
+        stand_ins |= {id(table): copy.deepcopy(table) for table in reach.tables}
         for channel in reach.channels:
             stand_ins[id(channel)] = (
                 _Counter(channel) if type(channel) is itertools.count else observers.Closed(channel)
@@ -182,6 +183,11 @@ class Sandbox:
         if not self._stands_at(offset, sign):
             self._move(offset, sign)
         self._passes, self._last_versions = self._passes + 1, self._versions()
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those that a pass can reach."""
+        return self._snapshot.reach.tensors
 
     def was_written(self) -> bool:
         """Say whether the last pass left anything for the next to find, were there no `rewind` between them."""

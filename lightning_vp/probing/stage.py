@@ -3,7 +3,7 @@
 import itertools
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -43,12 +43,14 @@ class Stage:
         batch_index: the `batch_idx` of the latest batch for which the step gave a loss, if there has been one.
         position: the epoch and the step to show in place of the Trainer's, which counts past the last that ran.
         intact: whether nothing has been seen that probes changed and could not put back.
+        row_state: hashes of the tensors with an entry for each row of a batch, as they were last seen.
     """
 
     trainer: Trainer
     batch_index: int | None = None
     position: tuple[int, int] | None = None
     intact: bool = True
+    row_state: Collection[int] = ()
 
     @property
     def has_transfer_hooks(self) -> bool:
@@ -62,7 +64,8 @@ class Stage:
         if self.has_transfer_hooks:
             entries += ["datamodule", *_TRANSFER_HOOKS]
         # A copy of the module may hold closures over the original.
-        roots = [*others, loss_fn, self.trainer, self.trainer.lightning_module, module]
+        groups = [optimizer.param_groups for optimizer in self.trainer.optimizers]
+        roots = [*others, groups, loss_fn, self.trainer, self.trainer.lightning_module, module]
         return Snapshot(roots, entries, set(map(id, unsaved)))
 
     def running(self, stage: str) -> Any:
