@@ -74,13 +74,14 @@ def test_long_gradients_are_folded_without_bias():
     assert noise_scale(space, groups, math.inf, 0, Ranks()).value == pytest.approx(4 / 0.25, rel=0.05)
 
 
-def test_batches_of_one_class_each_give_no_noise_scale(fit):
+@pytest.mark.parametrize("samples", [None, 512])
+def test_batches_of_one_class_each_give_no_noise_scale(fit, samples):
     data = blobs(960, 1)
     groups = [
         rows for label in range(3) for rows in (data.tensors[1] == label).nonzero()[:288, 0].view(-1, 32).tolist()
     ]
     loader = DataLoader(data, batch_sampler=[groups[i % 3 * 9 + i // 3] for i in range(27)])
     module = Model(mlp(), optimizer=lambda module: torch.optim.SGD(module.parameters(), lr=0.001))
-    result = fit(module, [vp.GradientProxies(every_n_steps=9)], loader, max_epochs=2)
+    result = fit(module, [vp.GradientProxies(every_n_steps=9, train_samples=samples)], loader, max_epochs=2)
     assert "vp_fluctuation/isotropic" in result.tags
     assert not [tag for tag in result.tags if "noise_scale" in tag]

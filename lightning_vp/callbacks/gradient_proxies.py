@@ -27,7 +27,7 @@ from lightning_vp.engine.moment import Moment, PendingUpdate
 from lightning_vp.engine.needs import Needs
 from lightning_vp.probing import internals
 from lightning_vp.probing.internals import class_names
-from lightning_vp.probing.pieces import Piece, count_of, partition
+from lightning_vp.probing.pieces import Piece, count_of, paired, partition
 from lightning_vp.probing.withheld import Withheld
 from lightning_vp.reporting import findings
 from lightning_vp.reporting.findings import NOISE_SCALE
@@ -35,6 +35,7 @@ from lightning_vp.reporting.reading import Curve, band_tags
 from lightning_vp.reporting.tags import NOISY, RANKING, Tag, tags
 
 T = TypeVar("T")
+Groups = Iterator[tuple[int, Tensor]]
 _of_update = partial(Tag, at_update=True)
 _sum = partial(_of_update, with_weights_of="OutputSensitivity")
 
@@ -199,7 +200,7 @@ class _GradientMeter(Meter):
             self._against_heldout(moment, update, halves)
 
     def _on_groups(
-        self, moment: Moment, pieces: list[Piece], parts: int, work: Callable[[Iterator[tuple[int, Tensor]]], T]
+        self, moment: Moment, pieces: list[Piece], parts: int, work: Callable[[Groups], T], in_pairs: bool = False
     ) -> T | None:
         """Give `work` the size and the gradient of each of `parts` disjoint groups of samples, if they can be formed.
 
@@ -213,6 +214,8 @@ class _GradientMeter(Meter):
         smallest = min(map(sum, zip(*(piece.sizes for piece in pieces), strict=True)), default=0)
         if self._cuts == "whole" or smallest < parts * self._least:
             groups = [pieces[part::parts] for part in range(parts)]
+        elif in_pairs and 2 * len(pieces) > parts and min(min(piece.sizes) for piece in pieces) >= 2 * self._least:
+            groups = paired(pieces, parts // 2, ranks, filled=self._cuts == "filled")
         else:
             groups = partition(pieces, parts, ranks, filled=self._cuts == "filled")
         if not all(groups):
@@ -224,7 +227,7 @@ class _GradientMeter(Meter):
             if self._cuts == "whole" or any(ranks.gather(isinstance(error, Withheld | torch.OutOfMemoryError))):
                 raise
             self._cuts = "filled" if self._cuts == "freely" else "whole"
-            return self._on_groups(moment, pieces, parts, work)
+            return self._on_groups(moment, pieces, parts, work, in_pairs)
 
     def _fluctuation(self, moment: Moment, update: PendingUpdate) -> None:
         context, parts = self.context, self._callback.subbatches
@@ -247,16 +250,17 @@ class _GradientMeter(Meter):
         if self._probe.recipe.method is None or self._grouped:
             return
         seed = seed_for(self._callback.seed, moment.step, "noise scale")
+        shuffled = self._callback.train_data is not None or context.data.shuffled
         work = partial(
             noise_scale,
             context.space,
             population=self._train.population,
             seed=seed,
             ranks=context.ranks,
-            shuffled=self._callback.train_data is not None or context.data.shuffled,
+            shuffled=shuffled,
         )
         parts = GROUPS if self._cuts != "whole" else min(GROUPS, max(len(sample), FEWEST_GROUPS))
-        result = self._on_groups(moment, sample, parts, work)
+        result = self._on_groups(moment, sample, parts, work, in_pairs=not shuffled)
         if result is GROUPED:
             self._grouped = True
             context.notes.omit(

@@ -96,3 +96,10 @@ def partition(pieces: Sequence[Piece], parts: int, ranks: Ranks, filled: bool = 
         local = [p if len(span) == p.size else p.taking(span, p.rows * filled) for p, span in spans if span]
         subbatches.append(lined_up(local, ranks, "sub-batch", part))
     return subbatches
+
+
+def paired(pieces: Sequence[Piece], pairs: int, ranks: Ranks, filled: bool = False) -> list[list[Piece]]:
+    """Deal batches into pairs of sub-batches, so that each pair holds the two halves of the same batches."""
+    halves = [partition([piece], 2, ranks, filled) for piece in pieces]
+    sides = ([x for both in halves[pair::pairs] for x in both[side]] for pair in range(pairs) for side in (0, 1))
+    return [lined_up(side, ranks, "sub-batch", part) for part, side in enumerate(sides)]
