@@ -27,8 +27,10 @@ def _bare_measurement(work: Workload, batches: list) -> None:
         torch.autograd.grad(loss(net(images), labels), parameters)
 
     net.train()
-    for half in zip(*(tensor.chunk(2) for tensor in batches[0]), strict=True):
-        backward(*half)
+    loss(net(batches[0][0]), batches[0][1])  # the replay
+    for batch in batches[:5]:  # one for the fluctuation, and four for the noise scale
+        for half in zip(*(tensor.chunk(2) for tensor in batch), strict=True):
+            backward(*half)
     for draw in range(3):
         if draw:
             move([torch.randn_like(p) for p in parameters], 1)

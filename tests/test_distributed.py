@@ -101,6 +101,10 @@ def test_a_failure_on_one_rank_switches_the_diagnostic_off_on_all(folder):
     assert list(result["tags"]["vp_deviation/isotropic"]) == [0, 1, 2, 3]
 
 
+def test_a_skip_on_one_rank_holds_for_all_and_a_probe_on_one_rank_hangs_none(folder):
+    assert "the ranks made different calls" in logged(folder, "ddp", "one_sided")["card"]
+
+
 def test_a_step_that_gathers_gets_equal_rows_and_the_exact_loss(folder, tmp_path):
     assert_same(logged(folder, "ddp", "gathers")["tags"], two_ranks.gathers(tmp_path, None).ours(), "ddp")
 

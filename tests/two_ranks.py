@@ -213,6 +213,33 @@ def leaked(folder, strategy):
         return fit(folder, strategy, Shardable(), vp.diagnostics(every_n_steps=2), train, max_epochs=2)
 
 
+def one_sided(folder, strategy):
+    """A user's meters skip an update on rank 1 alone, and probe on rank 0 alone."""
+
+    class Skips(vp.Meter):
+        def observe(self, moment):
+            moment.skipped = RANK == 1 and moment.step == 2
+
+        def measure(self, moment):
+            pass
+
+    class Probes(vp.Meter):
+        def measure(self, moment):
+            if RANK == 0:
+                moment.loss(self.context.probe, moment.update.batches)
+
+    def diagnostic(meter, **needs):
+        declared = {"needs": vp.Needs(**needs), "tags": [vp.Tag(meter.__name__, at_update=True)]}
+        return type(meter.__name__, (vp.Diagnostic,), declared | {"meter": lambda self, context: meter(context)})()
+
+    two_updates = fit(folder, strategy, Shardable(), [], max_steps=2).module.state_dict()
+    callbacks = [diagnostic(Skips, changes_training=True), diagnostic(Probes, batches=True)]
+    with warnings.catch_warnings(action="ignore", category=vp.DiagnosticFailure):
+        result = fit(folder, strategy, Shardable(), callbacks, max_steps=3)
+    assert_identical(two_updates, result.module.state_dict())
+    return result
+
+
 def shard_sizes(folder, strategy):
     """No tensor of the library's is as long as the whole parameter vector."""
 
@@ -239,6 +266,7 @@ SCENARIOS = {
         sharded_by_hand,
         own_errors,
         leaked,
+        one_sided,
     ),
 }
 

@@ -30,9 +30,9 @@ class Estimate:
     errors: Tensor
 
     @staticmethod
-    def of(draws: Sequence[Tensor]) -> "Estimate":
+    def of(draws: Sequence[Tensor | float]) -> "Estimate":
         """Return the plain mean of `draws`."""
-        values = torch.stack(list(draws))
+        values = torch.stack([x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64) for x in draws])
         return Estimate(values.mean(0), (values - values.mean(0)) / len(values))
 
     @cached_property

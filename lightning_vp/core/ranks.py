@@ -38,7 +38,7 @@ class Ranks:
         self._depth += 1
         try:
             yield
-            self.roll_call()
+            self.roll_call(leaving=True)
         except Exception as error:
             if error is not self._announced:
                 self._errors(f"{type(error).__name__}: {error}")
@@ -79,17 +79,17 @@ class Ranks:
             dist.all_gather_object(gathered, local)
         return gathered
 
-    def _errors(self, own: str | None) -> list[str | None]:
-        """Return every process's error by rank, or nothing, at the cost of one number, if none has failed."""
-        failed = torch.full((), int(own is not None), device=self._device)
-        dist.all_reduce(failed)
-        return self._all_gather(own) if failed else []
+    def _errors(self, own: str | None, place: int = 0) -> list[str]:
+        """Return what has gone wrong on any process. If nothing has, that costs three numbers."""
+        marks = torch.tensor([own is not None, place, -place], device=self._device)
+        dist.all_reduce(marks, dist.ReduceOp.MAX)
+        failed, highest, minus_lowest = marks.tolist()
+        if failed:
+            return [f"rank {rank} raised {error}" for rank, error in enumerate(self._all_gather(own)) if error]
+        return ["the ranks made different calls, and all must make the same"] * (highest != -minus_lowest)
 
-    def roll_call(self) -> None:
-        """Inside `together`, raise if another process has failed."""
-        if not self._depth:
-            return
-        for rank, error in enumerate(self._errors(None)):
-            if error is not None:
-                self._announced = PeerError(f"rank {rank} raised {error}")
-                raise self._announced
+    def roll_call(self, leaving: bool = False) -> None:
+        """Inside `together`, raise if another process has failed, or is leaving the block while this one is not."""
+        if self._depth and (errors := self._errors(None, self._depth * leaving)):
+            self._announced = PeerError(errors[0])
+            raise self._announced

@@ -7,6 +7,7 @@ from typing import Literal
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
+from lightning_vp.core import checks
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.core.space import ParameterSpace
 from lightning_vp.engine.data import FitData
@@ -114,6 +115,7 @@ class Context:
             parts: more than one are for gradients, in the modes of training.
             urgent: do not wait for the validation loop to show the data, if it can be read safely before.
         """
+        checks.choice("role", role, ("heldout", "train"))
         return self._sample(self.probe, role, count or self.data.loss_samples, parts, urgent)
 
     @property

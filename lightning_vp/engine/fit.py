@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_vp.engine import checkpoint, gradients, refusals
+from lightning_vp.engine import checkpoint, contract, gradients, refusals
 from lightning_vp.engine.capture import Capture, SampleOrder
 from lightning_vp.engine.data import FitData
 from lightning_vp.engine.dropping import dropping
@@ -76,6 +76,8 @@ class Fit:
     """
 
     def __init__(self, trainer: Trainer, diagnostics: Sequence[Definition]) -> None:
+        for diagnostic in diagnostics:
+            contract.check_declarations(diagnostic)
         refusals.check_diagnostics(trainer, diagnostics)
         companions = {other.name: other for x in reversed(diagnostics) for other in x.companions()}
         everyone = companions | {diagnostic.name: diagnostic for diagnostic in diagnostics}

@@ -70,12 +70,17 @@ def pending_update(
         return flat if unscale is None else flat.mul_(unscale)
 
     def loss() -> float:
-        total = sum(ranks.gather(sum(map(float, losses)))) / ranks.size
+        if not losses and present:
+            raise ValueError("A diagnostic that reads training's loss must declare `Needs(training_loss=True)`.")
+        # Lightning has divided each by the number of micro-batches in a full update.
+        full = trainer.accumulate_grad_batches / max(len(losses), 1) if trainer.accumulate_grad_batches > 1 else 1
+        total = sum(ranks.gather(full * sum(map(float, losses)))) / ranks.size
         return total if scaler is None else total / scaler.get_scale()
 
     pieces = lined_up(capture.batches, ranks, "batch") if capture.batches else []
     rates = learning_rates(optimizer)
-    return PendingUpdate(norm, gradient, [g is not None for g in gradients], rates, pieces, capture.origins, loss)
+    given = [gradient is not None for gradient in gradients]
+    return PendingUpdate(lambda: norm().clone(), gradient, given, rates, pieces, capture.origins, loss)
 
 
 def learning_rates(optimizer: Optimizer) -> list[Tensor | float]:

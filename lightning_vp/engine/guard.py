@@ -1,15 +1,26 @@
 """The one place where an error in the library's work is kept from ending the fit."""
 
+import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 
 from lightning_vp.core.ranks import Ranks
+from lightning_vp.probing.reach import is_installed
 from lightning_vp.probing.withheld import Withheld
 from lightning_vp.reporting.run_card import DiagnosticFailure, DiagnosticWarning, RunCard
 
 
 class SetupError(ValueError):
     """Something that the user asked for cannot work. Before the first update, this ends the fit."""
+
+
+def _cause(error: Exception) -> str:
+    """Describe an error, with the last line of the user's own code that it passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [x for x in frames if not (is_installed(x.filename) or Path(__file__).parents[1] in Path(x.filename).parents)]
+    place = f" in {Path(own[-1].filename).name}, line {own[-1].lineno}" if own else ""
+    return " ".join([f"The cause{place}: {type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
 
 
 class Guard:
@@ -57,9 +68,6 @@ class Guard:
             if essential or (any(refusals) and not self._trained()):
                 raise
             effect = "Training is unaffected" if self._intact() else "A probe changed state that could not be put back"
-            message = (
-                f"{what} failed and is switched off for the rest of the fit. {effect}. "
-                f"The cause: {type(error).__name__}: {error}{remedy}"
-            )
+            message = f"{what} failed and is switched off for the rest of the fit. {effect}. {_cause(error)}{remedy}"
             self._card.omit(message, DiagnosticFailure)
             return Withheld(message, failure=True)

@@ -21,7 +21,8 @@ HESSIAN_PRODUCT = 2.0
 class Meter:
     """One diagnostic's work along one optimizer's updates. Only `measure` must be written.
 
-    The methods are in the order in which they are called. An error in any switches the meter off on all processes.
+    An update calls `observe`, `count`, `measure`, `combine` and `conclude` in that order, and the end of the fit calls
+    `finish`, `plots` and `findings`. An error in any method switches the meter off on all processes.
 
     Attributes:
         cost: what one measurement costs, in training steps. It sets the default cadence.
@@ -36,8 +37,8 @@ class Meter:
 
     @property
     def observes_from(self) -> float:
-        """The step from which `observe` needs every update's batches, measured or not."""
-        return math.inf
+        """The step from which `observe` needs every update's batches, measured or not. By default, the first."""
+        return math.inf if type(self).observe is Meter.observe else 0
 
     def observe(self, moment: Moment) -> None:
         """Look at an update before anything is measured. This is where it can be skipped."""
@@ -53,7 +54,7 @@ class Meter:
         """Use what any meters have just measured."""
 
     def conclude(self, moment: Moment) -> None:
-        """Add to a measurement's figures once its update has been made, just before they are logged."""
+        """Add to a measurement's figures once its update has been made, and `moment.update` is None."""
 
     def finish(self) -> None:
         """Report what was held back, at the end of the fit."""

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_vp.core.geometry import Geometry
+from lightning_vp.core.geometry import Geometry, perturbations
+from lightning_vp.core.randomness import seed_for
 from lightning_vp.core.rate_function import RateFunction
 from lightning_vp.core.space import ParameterSpace
 from lightning_vp.probing.passes import Passes, Scores
@@ -31,7 +32,7 @@ class PendingUpdate:
         present: for each parameter, whether training gave it a gradient.
         batches: the micro-batches, if this step keeps them.
         origins: by a micro-batch's index in the epoch, its samples' indices in the data set, if known.
-        loss: returns the loss that training computed, on the host.
+        loss: returns the loss that training computed, as the mean over the micro-batches, on the host.
     """
 
     norm: Callable[[], Tensor]
@@ -48,12 +49,13 @@ class Moment:
     """The weights after `step` updates, before the next one or at rest.
 
     Attributes:
+        seed: the same on all processes, and another at each step.
         buffers: the buffers as they were before this update's batches, which loss probes use.
         earlier: for a probe that needs more than that to give training's loss, all state from before them.
         update: the update that is about to be made, or None at rest.
         skipped: set it in `observe` to drop that update.
         geometries: the virtual noise, once for each name that it is reported under.
-        scalars, histograms: what will be logged, by tag.
+        scalars, histograms: what the meter that is being called logs, by tag.
         shared: what meters leave for each other, under keys of their own choosing.
         measured: whether any meter was due.
     """
@@ -61,6 +63,7 @@ class Moment:
     step: int
     epoch: int
     device: torch.device
+    seed: int
     update: PendingUpdate | None
     buffers: SavedBuffers | None
     skipped: bool = False
@@ -78,6 +81,13 @@ class Moment:
         """Return a copy of training's weights. While a probe is open, the module itself may hold others."""
         self.close()
         return space.weights()
+
+    def noise(self, draw: int = 0) -> dict[str, Tensor]:
+        """Return one ζ ~ N(0, Σ_{1:t}) for each name that the virtual noise is reported under."""
+        if not self.geometries:
+            raise ValueError("The virtual noise is there in `measure`, for a diagnostic with `Needs(noise_draws=1)`.")
+        white = self.geometries[0].covariance.space.normal(seed_for(self.seed, draw))
+        return {geometry.name: zeta for geometry, zeta in perturbations(self.geometries, white, draw)}
 
     def pending(self) -> PendingUpdate:
         """Return the update, where there must be one."""
@@ -109,9 +119,9 @@ class Moment:
     def scores(self, probe: Probe, pieces: list[Piece], by_sample: bool = True) -> Scores:
         """Return the eval-mode losses of `pieces`, computed once for all callbacks."""
         by_sample = by_sample or probe.recipe.method != "loop"  # the other methods cost no further pass
-        key = "scores", probe, id(pieces), by_sample
+        key = "scores", probe, by_sample, *map(id, pieces)
         if key not in self._cache:
-            self._cache[key] = probe.scores(self.passes(probe), pieces, by_sample), pieces
+            self._cache[key] = probe.scores(self.passes(probe), pieces, by_sample), list(pieces)
         return self._cache[key][0]
 
     def loss(self, probe: Probe, pieces: list[Piece], offset: Tensor | None = None) -> Tensor:
@@ -128,7 +138,7 @@ class Moment:
 
     def rate(self, probe: Probe, pieces: list[Piece]) -> RateFunction | None:
         """Return the rate function of the losses of `pieces`, if they are known by sample and finite."""
-        key = "rate", probe, id(pieces)
+        key = "rate", probe, *map(id, pieces)
         if key not in self._cache:
             samples = self.scores(probe, pieces).samples if pieces else None
             usable = samples is not None and len(samples) > 1 and samples.isfinite().all()

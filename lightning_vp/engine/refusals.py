@@ -52,10 +52,11 @@ def check_diagnostics(trainer: Trainer, callbacks: Sequence[Settings]) -> None:
         raise SetupError(
             "`training_step` takes `dataloader_iter`, so a probe cannot hand it a batch. Take `batch` instead."
         )
-    for callback in (x for x in callbacks if x.needs.essential and not module.automatic_optimization):
+    judges = [x for x in callbacks if x.needs.essential or x.needs.changes_training]
+    if judges and not module.automatic_optimization:
         raise SetupError(
-            f"`{callback.name}` cannot drop an update under manual optimization, where the module steps the optimizer. "
-            "Use automatic optimization, or a diagnostic that only records."
+            f"`{judges[0].name}` cannot drop an update under manual optimization, where the module steps the "
+            "optimizer. Use automatic optimization, or a diagnostic that only records."
         )
 
 

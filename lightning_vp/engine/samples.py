@@ -98,7 +98,7 @@ class Sample:
             selected[key] = source, source.version, self._select(source)
         parts = selected[key][2]
         self._describe(source, parts)
-        return [] if self._role == "heldout" and self._data.leaks.found(source) else parts
+        return [] if self._role == "heldout" and self._data.leaks.found(source) else list(map(list, parts))
 
     @property
     def pieces(self) -> list[Piece]:

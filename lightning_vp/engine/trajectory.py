@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from matplotlib.figure import Figure as Plot
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_vp.core.randomness import borrowed_global_streams, seed_for
 from lightning_vp.core.schedules.base import Update
 from lightning_vp.core.space import default_sigma
 from lightning_vp.engine import gradients, refusals
@@ -18,7 +19,8 @@ from lightning_vp.engine.capture import Capture
 from lightning_vp.engine.context import Context, Notes
 from lightning_vp.engine.data import FitData
 from lightning_vp.engine.idle import Backlog
-from lightning_vp.engine.meter import Definition, Meter
+from lightning_vp.engine.meter import Definition
+from lightning_vp.engine.meters import Meters
 from lightning_vp.engine.moment import Moment
 from lightning_vp.engine.noises import Noises
 from lightning_vp.engine.plan import Plan, planned_steps, weight_traffic
@@ -58,6 +60,7 @@ class Trajectory:
         trainer = state.trainer
         self._state, self._data, self._optimizer, self._first_step = state, data, optimizer, state.step
         self._diagnostics = {diagnostic.name: diagnostic for diagnostic in diagnostics}
+        self._seed = diagnostics[0].seed
         self._index = [known is optimizer for known in trainer.optimizers].index(True)
         self.suffix = f"/optimizer_{self._index}" if len(trainer.optimizers) > 1 else ""
         self._notes = Notes(state, self.suffix)
@@ -74,7 +77,7 @@ class Trajectory:
         self._sigma = self._saved.get("sigma") or [default_sigma(self._space, updates), updates]
         self.probes = Probes(state, data, self._space, self._index)
         self._noises = self._make_noises()
-        self._meters: dict[str, Meter] = {}
+        self._meters = Meters(state, self._diagnostics, self.probes)
         self._plan: Plan | None = None
         self._backlog = Backlog(trainer, optimizer, self._space)
         self._quiet_until, self._last_step = 0.0, -1
@@ -104,47 +107,20 @@ class Trajectory:
     def _make_meters(self, moment: Moment) -> Plan:
         state, subsets = self._state, Subsets(self._state, self._data, self.probes)
 
-        def add(name: str, diagnostic: Definition) -> None:
-            context = Context(
+        def context_for(diagnostic: Definition) -> Context:
+            return Context(
                 *(state.trainer, self._optimizer, self._index, self._space, state.ranks, self._data, state.needs),
                 *(self._notes, state.step, moment.pending, self._noises.unbroken if self._noises else ()),
                 self.probes.of(diagnostic) if diagnostic.needs.probe else None,
                 partial(Sample, subsets, diagnostic),
             )
-            meter = diagnostic.meter(context)
-            saved = self._saved.get(meter.section) if meter.section else self._saved.get("meters", {}).get(name)
-            if saved is not None:
-                meter.load_state_dict(saved)
-            self._meters[name] = meter
 
-        for name, diagnostic in self._diagnostics.items():
-            self._attempt(name, partial(add, name, diagnostic))
+        self._meters.make(context_for, self._saved)
         self._saved = {}
         costs = {name: meter.cost * weight_traffic(self._space) for name, meter in self._meters.items()}
         if probing := [name for name in costs if self._diagnostics[name].needs.batches]:
             costs[min(probing, key=costs.__getitem__)] += _REPLAY_COST  # the cheapest is measured whenever any is
         return Plan(state, costs, [self._diagnostics[name] for name in costs])
-
-    def _attempt(self, name: str, work: Callable[[], object], together: bool = True) -> None:
-        """Do one diagnostic's work. If it fails on any process, switch the diagnostic off on all."""
-
-        def closing() -> None:
-            try:
-                work()
-            except BaseException:
-                if self.probes.moment:
-                    self.probes.moment.close()
-                raise
-
-        essential = self._diagnostics[name].needs.essential
-        verdict = self._state.guard.attempt(f"`{name}`", closing, together=together, essential=essential)
-        if verdict and verdict.failure:
-            self._meters.pop(name, None)
-
-    def _each(self, method: str, *arguments: Any, names: Collection[str] | None = None, together: bool = True) -> None:
-        for name, meter in list(self._meters.items()):
-            if (names is None or name in names) and getattr(type(meter), method) is not getattr(Meter, method):
-                self._attempt(name, partial(getattr(meter, method), *arguments), together)
 
     @property
     def outgrown(self) -> bool:
@@ -191,7 +167,7 @@ class Trajectory:
             steps, rates, applied = self._backlog.drain()
             if self._noises:
                 self._noises.repeat(applied.sum())
-            self._each("count", steps, rates, applied, together=False)
+            self._meters.tell("count", steps, rates, applied, together=False)
 
     @contextmanager
     def _moment(self, capture: Capture | None) -> Iterator[Moment]:
@@ -201,16 +177,18 @@ class Trajectory:
         update, buffers = None, capture.buffers if capture else None
         if capture:
             update = gradients.pending_update(state.trainer, self._optimizer, self._space, capture, state.ranks)
-        moment = self.probes.moment = Moment(state.step, state.epoch, self._space.device, update, buffers)
-        try:
-            if capture and update and update.batches and state.step != self._last_step:
-                self.probes.check(moment, capture, update.batches[0])
-            self._plan = self._plan or self._make_meters(moment)
-            yield moment
-        finally:
-            moment.close()
-            moment.update, moment.earlier = None, {}  # or they would keep their tensors alive
-            self.probes.moment = state.stage.position = None
+        seed = seed_for(self._seed, state.step, "moment")
+        moment = self.probes.moment = Moment(state.step, state.epoch, self._space.device, seed, update, buffers)
+        with borrowed_global_streams(seed, moment.device):
+            try:
+                if capture and update and update.batches and state.step != self._last_step:
+                    self.probes.check(moment, capture, update.batches[0])
+                self._plan = self._plan or self._make_meters(moment)
+                yield moment
+            finally:
+                moment.close()
+                moment.update, moment.earlier = None, {}  # or they would keep their tensors alive
+                self.probes.moment = state.stage.position = None
 
     def before_update(self, capture: Capture, forced: Collection[str]) -> bool:
         """Decide, measure and advance the schedules. Return whether the update is to be skipped."""
@@ -221,8 +199,10 @@ class Trajectory:
             # Under manual optimization an optimizer may step twice in one batch, and the axis has room for one of them.
             first, self._last_step = step != self._last_step, step
             if first and update.batches:
-                self._each("observe", moment, names=[n for n, x in self._meters.items() if x.observes_from <= step])
-            self._each("count", [step], [update.rates], moment.applied, together=False)
+                self._meters.show("observe", moment, [n for n, x in self._meters.items() if x.observes_from <= step])
+                if self._state.needs.changes_training:
+                    moment.skipped = any(self._state.ranks.gather(moment.skipped))
+            self._meters.tell("count", [step], [update.rates], moment.applied, together=False)
             due = {*self._plan.reach(step), *forced} if first else ()
             self._measure(moment, [name for name in due if update.batches or not self._diagnostics[name].needs.batches])
             if self._noises:
@@ -245,9 +225,9 @@ class Trajectory:
             if any(self._diagnostics[name].needs.batches for name in moment_names):
                 self._data.refresh(moment.epoch)
             moment.geometries = self._noises.geometries(moment.step) if self._noises else []
-            self._each("measure", moment, names=moment_names)
+            self._meters.show("measure", moment, moment_names)
             self._plan.paid(moment_names)
-            self._each("combine", moment)
+            self._meters.show("combine", moment)
         moment.close()
 
     def after_update(self) -> None:
@@ -273,7 +253,7 @@ class Trajectory:
 
     def _report(self, moment: Moment) -> None:
         if moment.measured:
-            self._each("conclude", moment)
+            self._meters.show("conclude", moment)
         self._state.report.histograms(moment.step, {tag + self.suffix: x for tag, x in moment.histograms.items()})
         if moment.scalars:
             self._notes.log(moment.step, moment.scalars)
@@ -282,32 +262,27 @@ class Trajectory:
     def finish(self) -> None:
         """Measure the final weights, and let each diagnostic report what it held back."""
         self.measure_at_rest()
-        self._each("finish")
+        self._meters.tell("finish")
         self._notes.settle()
         assert self._plan is not None
         self._notes.fact("Cadence" + self.suffix, self._plan.describe(self._state.step - self._first_step))
 
     def findings(self) -> list[tuple[int, str]]:
         """Return the meters' sentences, with their ranks."""
-        curves = self._state.report.curves(self.suffix)
-        found: list[tuple[int, str]] = []
-        for name, meter in list(self._meters.items()):
-            self._attempt(name, lambda: found.extend(meter.findings(curves)))  # noqa: B023
+        found = self._meters.collect("findings", self._state.report.curves(self.suffix))
         return [(rank, f"Optimizer {self._index}: " * bool(self.suffix) + text) for rank, text in found]
 
     def plots(self) -> Iterator[tuple[str, Plot]]:
         """Yield the meters' plots, by name."""
-        curves = self._state.report.curves(self.suffix)
-        return ((name + self.suffix, plot) for meter in self._meters.values() for name, plot in meter.plots(curves))
+        for name, plot in self._meters.collect("plots", self._state.report.curves(self.suffix), together=False):
+            yield name + self.suffix, plot
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that a resumed fit needs, in plain containers and CPU tensors."""
         self._clear_backlog()
-        meters = self._meters.items()
         return {
             "parameters": list(self._space.names),
             "sigma": self._sigma,
             "noises": self._noises and self._noises.state_dict(),
-            "meters": {name: {} if meter.section else meter.state_dict() for name, meter in meters},
-            **{meter.section: meter.state_dict() for _, meter in meters if meter.section},
+            **self._meters.state_dict(),
         }

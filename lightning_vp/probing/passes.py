@@ -242,6 +242,8 @@ class Passes:
 
     def gradient(self, pieces: Sequence[Piece], offset: Tensor | None = None, consume: bool = False) -> Tensor:
         """Return the mean loss's gradient over `pieces` at W + offset. With `consume`, it may overwrite `offset`."""
+        if not pieces:
+            raise ValueError("There is no gradient without batches. A sample's `pieces` are empty until it has some.")
         total = count_of(pieces)
         losses = (self.loss(piece, offset) * (piece.size / total) for piece in pieces)
         if consume and offset is not None and len(pieces) == 1:

@@ -127,7 +127,8 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner)
 
 
-def _is_installed(path: str | None) -> bool:
+def is_installed(path: str | None) -> bool:
+    """Say whether a file belongs to Python or to an installed library."""
     return path is not None and path.startswith(_INSTALLED)
 
 
@@ -236,7 +237,7 @@ class Reach:
 
     def _namespace(self, module: types.ModuleType) -> Iterable[object]:
         path = vars(module).get("__file__")
-        return self._gate(vars(module), vars(module)) if path and not _is_installed(path) else ()
+        return self._gate(vars(module), vars(module)) if path and not is_installed(path) else ()
 
     def _wrapper(self, wrapper: Any) -> Iterable[object]:
         parts = ("__self__", "__func__", "func", "args", "keywords", "fget", "fset")
@@ -253,7 +254,7 @@ class Reach:
         self._names.update(names, *(implied for name, implied in _IMPLIED.items() if name in names))
         bindings = [Binding(cell, "cell_contents") for cell in function.__closure__ or ()]
         used = sorted(scope.keys() & names)
-        if _is_installed(function.__code__.co_filename):  # a library's globals are its caches and registries
+        if is_installed(function.__code__.co_filename):  # a library's globals are its caches and registries
             used = [name for name in used if isinstance(scope[name], tuple(GENERATORS))]
         bindings += [Binding(scope, name) for name in used]
         self.bindings += bindings
@@ -290,7 +291,7 @@ class Reach:
         if _is_shared(item):
             self.guarded.append(item)
             return ()
-        library = _is_installed(getattr(sys.modules.get(type(item).__module__), "__file__", None))
+        library = is_installed(getattr(sys.modules.get(type(item).__module__), "__file__", None))
         if self._outside and library and hasattr(item, "__dict__") and _package(type(item)) not in _FRAMEWORKS:
             return self._outer(item)
         return self._attributes(item)

@@ -28,10 +28,10 @@ def _numbers(scalars: Mapping[str, Scalar], catalogue: Catalogue) -> dict[str, f
             flat[f"{tag}/stderr"] = stderr
             if catalogue.has_band(tag) and (width := scalar.half_width) is not None:
                 flat.update(zip(band_tags(tag), (scalar.value - width, scalar.value + width), strict=True))
-    tensors = {tag: value.double() for tag, value in flat.items() if isinstance(value, Tensor)}
+    tensors = {tag: x.detach().double() for tag, x in flat.items() if isinstance(x, Tensor) and not x.is_cpu}
     if tensors:
         flat.update(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))
-    return {tag: float(value) for tag, value in flat.items()}
+    return {tag: float(value.item() if isinstance(value, Tensor) else value) for tag, value in flat.items()}
 
 
 def is_board(logger: object) -> bool:
