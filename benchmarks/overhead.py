@@ -1,7 +1,9 @@
 """What `vp.diagnostics()` adds to a fit."""
 
+import contextlib
 import re
-import statistics
+from collections.abc import Iterator
+from unittest import mock
 
 import lightning as L
 
@@ -9,6 +11,8 @@ import lightning_vp as vp
 from benchmarks.timing import Timing, timed_fit
 from benchmarks.workloads import workload
 from examples import common
+from lightning_vp.engine import idle
+from lightning_vp.engine.trajectory import Demand, Trajectory
 
 _CURVES = ("vp_deviation/isotropic", "vp_sharpness/isotropic", "vp_abnormality/batch", "vp_loss/gap")
 _NEVER = 10**9
@@ -88,24 +92,37 @@ def other_models(options) -> None:
     common.print_table([*header, "Sharpness error"], rows)
 
 
-def idle_steps(options) -> None:
-    """The median time inside the hooks on a step without a measurement, beside four empty callbacks."""
-    rows = []
-    for network, batch_size, steps in (
-        ("MLP", 256, 150),
-        ("CNN", 512, 90),
-        ("ResNet-18", 32, 40),
-        ("MLP, 10⁷", 256, 40),
+@contextlib.contextmanager
+def _no_short_cut() -> Iterator[None]:
+    """Send every update down the path of a measured one, with every hook called."""
+    demand = Trajectory.demand
+    with (
+        mock.patch.object(Trajectory, "demand", lambda self, step: max(demand(self, step), Demand.GRADIENT)),
+        mock.patch.object(idle, "skip_unused_hooks"),
     ):
-        added = []
-        for ours in (False, True):
-            work = workload(options.fashion, network, batch_size)
-            small = {"heldout": work.heldout, "heldout_samples": 64, "train_samples": 64, "figures": False}
-            callbacks = vp.diagnostics(every_n_steps=_NEVER, **small) if ours else [L.Callback() for _ in range(4)]
-            timing = timed_fit(work.module, work.train, callbacks, max_steps=steps)
-            added.append(statistics.median(timing.inside[step] for step in range(2, steps // 2)))
-        ratio = 1 + added[1] / timing.plain_step
-        rows.append(
-            [network, batch_size, f"{1e3 * timing.plain_step:.1f}", *(round(1e6 * x) for x in added), f"{ratio:.4f}"]
+        yield
+
+
+def _idle_fit(options, network: str, batch_size: int, epoch: int, ours: bool = True) -> Timing:
+    work = workload(options.fashion, network, batch_size)
+    small = {"heldout": work.heldout, "heldout_samples": 64, "train_samples": 64, "figures": False}
+    callbacks = vp.diagnostics(every_n_steps=_NEVER, **small) if ours else [L.Callback() for _ in range(4)]
+    return timed_fit(work.module, work.train, callbacks, max_steps=5 * epoch, limit_train_batches=epoch)
+
+
+def idle_steps(options) -> None:
+    """The median time inside the hooks on a step without a measurement, in the first of five epochs and later."""
+    rows = []
+    for case in (("MLP", 256, 150), ("CNN", 256, 100), ("ResNet-18", 32, 30), ("MLP, 10⁷", 256, 30)):
+        empty, ours, later = (
+            _idle_fit(options, *case, ours=False),
+            _idle_fit(options, *case),
+            range(case[2], 3 * case[2]),
         )
-    common.print_table(["Model", "Batch", "Step, ms", "Empty, µs", "Ours, µs", "Ratio"], rows)
+        with _no_short_cut():
+            plain = _idle_fit(options, *case)
+        added = empty.typical(later), ours.typical(later), ours.typical(range(2, case[2] // 2)), plain.typical(later)
+        cells = [f"{1e6 * x:.0f} ({1 + x / ours.plain_step:.3f})" for x in added]
+        rows.append([*case[:2], f"{1e3 * ours.plain_step:.1f}", *cells])
+    header = ["Model", "Batch", "Step, ms", "Four empty callbacks, µs", "Ours", "In the first epoch", "No short cut"]
+    common.print_table(header, rows)

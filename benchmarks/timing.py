@@ -75,7 +75,7 @@ def timed_fit(module: L.LightningModule, train, callbacks: list, **options) -> T
     """
     inside: dict[int, float] = defaultdict(float)
     times: list[float] = []
-    step = 0
+    step, standing_in = 0, False
 
     def read(hook: str, trainer: L.Trainer, *args, **kwargs) -> None:
         nonlocal step
@@ -86,20 +86,22 @@ def timed_fit(module: L.LightningModule, train, callbacks: list, **options) -> T
             times.clear()
 
     class AroundTheStrategy(PassThroughProfiler):
-        """The library also works around the strategy's `training_step` and `on_train_end`, inside this."""
+        """On some steps the library also stands in for the strategy's `training_step` or `on_train_end`."""
 
         def start(self, action_name: str) -> None:
-            if action_name.startswith("[Strategy]") and action_name.endswith(_SHADOWED):
-                inside[step] -= now()
+            nonlocal standing_in
+            if action_name.startswith("[Strategy]") and (name := action_name.rpartition(".")[2]) in _SHADOWED:
+                standing_in = getattr(trainer.strategy, name) is not timed[name]
+                inside[step] -= standing_in and now()
 
         def stop(self, action_name: str) -> None:
             if action_name.startswith("[Strategy]") and action_name.endswith(_SHADOWED):
-                inside[step] += now()
+                inside[step] += standing_in and now()
 
     def not_ours(method: Callable, *args, **kwargs):
-        inside[step] += now()
+        inside[step] += standing_in and now()
         result = method(*args, **kwargs)
-        inside[step] -= now()
+        inside[step] -= standing_in and now()
         return result
 
     options["profiler"] = AroundTheStrategy()
@@ -109,6 +111,7 @@ def timed_fit(module: L.LightningModule, train, callbacks: list, **options) -> T
         vars(clock).update({hook: partial(read, hook) for hook in _HOOKS.split()})
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         trainer, began = common.trainer([*clocks[:2], *callbacks, *clocks[2:]], folder, **options), now()
-        vars(trainer.strategy).update({name: partial(not_ours, getattr(trainer.strategy, name)) for name in _SHADOWED})
+        timed = {name: partial(not_ours, getattr(trainer.strategy, name)) for name in _SHADOWED}
+        vars(trainer.strategy).update(timed)
         trainer.fit(module, train)
         return Timing(now() - began, dict(inside), vp.read_run(folder))

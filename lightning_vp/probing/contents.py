@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ _CRITICAL_Z = 3.5
 _COLUMNS = 8
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def _multipliers(count: int, device: torch.device) -> Tensor:
     """Return odd numbers that look random. A longer list begins with the shorter, so padding with 0 adds nothing."""
     return (torch.randint(-(2**62), 2**62, (count,), generator=generator_for("contents")) * 2 + 1).to(device)
@@ -36,6 +36,10 @@ def _hashed(rows: Tensor) -> Tensor:
     elif rows.dtype.is_signed:
         rows = rows.clamp(min=0)  # negative labels are padding
     return (rows * _multipliers(1 << rows.shape[1].bit_length(), rows.device)[: rows.shape[1]]).sum(1)
+
+
+def _mixed(first: Tensor, second: Tensor) -> Tensor:
+    return first * 0x2545F4914F6CDD1D + second
 
 
 def _numbers(leaf: Any) -> Tensor | None:
@@ -65,7 +69,7 @@ def fingerprint(batch: Any, rows: int | None, paths: Collection[batches.Path] | 
         x.shape: x for path, x in found.items() if path and x.ndim > 1 and str(path[-1]).endswith("attention_mask")
     }
     device = next((x.device for x in found.values() if not x.is_cpu), torch.device("cpu"))
-    sums = [torch.zeros(rows or 1, dtype=torch.int64, device=device)] * 2
+    hashes: tuple[list[Tensor], list[Tensor]] = [], []
     values = None
     for x in found.values():
         axis = batches.row_axis(x, rows) if rows and rows > 1 else None
@@ -73,11 +77,12 @@ def fingerprint(batch: Any, rows: int | None, paths: Collection[batches.Path] | 
             continue
         narrow = bool(rows) and x.numel() == rows and x.dtype != torch.bool
         x = x * masks[x.shape].to(x) if x.shape in masks else x
-        table = (x if axis is None else x.movedim(axis, 0)).reshape(rows or 1, -1)
-        sums[narrow] = sums[narrow] * 0x2545F4914F6CDD1D + _hashed(table).to(device, non_blocking=True)
+        table = (x.movedim(axis, 0) if axis else x).reshape(rows or 1, -1)
+        hashes[narrow].append(_hashed(table).to(device, non_blocking=True))
         if paths is not None and values is None and not narrow and x.is_floating_point():
             columns = [(2 * k + 1) * table.shape[1] // (2 * _COLUMNS) for k in range(_COLUMNS)]
             values = table[:, columns].float().view(torch.int32).to(device, torch.int64)
+    sums = [reduce(_mixed, x or [torch.zeros(rows or 1, dtype=torch.int64, device=device)]) for x in hashes]
     if paths is None:
         return torch.stack(sums, dim=1)
     return torch.column_stack([*sums, sums[0].new_zeros(rows or 1, _COLUMNS) if values is None else values])
