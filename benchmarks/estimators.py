@@ -39,7 +39,9 @@ def _ours(
     """Return the time of one measurement with Σ_{1:t} = σ²I, and the figure's value and variance."""
     callbacks = [
         vp.PredictableCovariance({"s": vp.Isotropic(_SIGMA)}, figures=False),
-        vp.OutputSensitivity(draws=draws, curvature=curvature, every_n_steps=10),
+        vp.OutputSensitivity(
+            draws=draws, curvature=curvature, every_n_steps=10, train_data=DataLoader(data, batch_size)
+        ),
     ]
     with warnings.catch_warnings(action="ignore", category=vp.DiagnosticWarning):
         timing = timed_fit(

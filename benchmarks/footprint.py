@@ -92,7 +92,7 @@ def scaling(options) -> None:
     def added(network: str = "MLP", samples: int = 2048, steps: int = 10) -> float:
         work = workload(options.fashion, network, 256, heldout=20_480)
         shared = {"heldout_samples": samples, "train_samples": samples, "every_n_steps": 10, "figures": False}
-        return timed_fit(work.module, work.train, vp.diagnostics(heldout=work.heldout, **shared), max_steps=steps).added
+        return timed_fit(work.module, work.train, vp.diagnostics(**work.whole_samples, **shared), max_steps=steps).added
 
     rows = [
         ["Parameters, from 10⁶", added("MLP, 10⁷", 512) / added("MLP, 10⁶", 512)],

@@ -66,7 +66,7 @@ def against_bare_work(options) -> None:
     rows = []
     for network, repeats in (("Small MLP", 10), ("MLP", 10), ("CNN", 6), ("Transformer", 3), ("MLP, 10⁷", 3)):
         work = workload(options.fashion, network, 256)
-        shared = {"heldout": work.heldout, "train_data": work.train, "every_n_steps": _PERIOD, "figures": False}
+        shared = {**work.whole_samples, "every_n_steps": _PERIOD, "figures": False}
         ours = _measurement_time(work, vp.diagnostics(**shared), repeats)[0]
         batches = [[x.to(work.module.device) for x in batch] for batch in itertools.islice(work.heldout, 17)]
         bare = best_time(lambda work=work, batches=batches: _bare_measurement(work, batches), repeats)
@@ -95,11 +95,12 @@ def five_schedules(options) -> None:
 
 def features(options) -> None:
     """Each feature added to the defaults at batch 256, in plain steps: on every step, and for one measurement."""
-    rows = []
+    rows, warm_up = [], workload(options.fashion, "MLP", 256)
+    _measurement_time(warm_up, vp.diagnostics(**warm_up.whole_samples), 3)
     for network in ("MLP", "CNN"):
         for index, (name, build) in enumerate(_features(options).items()):
             work = workload(options.fashion, network, 256)
-            shared = {"heldout": work.heldout, "train_data": work.train, "every_n_steps": _PERIOD, "figures": False}
+            shared = {**work.whole_samples, "every_n_steps": _PERIOD, "figures": False}
             callbacks = {type(c): c for c in (*vp.diagnostics(**shared), *build(shared))}
             measurement, idle, step = _measurement_time(work, list(callbacks.values()), 3)
             rows += [[name]] * (network == "MLP")

@@ -29,7 +29,8 @@ def _error_bar(timing: Timing) -> str:
 
 def _fit(options, network: str, batch_size: int, steps: int, diagnose: bool = True, **shared) -> Timing:
     work = workload(options.fashion, network, batch_size)
-    callbacks = vp.diagnostics(heldout=work.heldout, **shared) if diagnose else []
+    data = work.whole_samples if shared.get("every_n_steps") else {"heldout": work.heldout}
+    callbacks = vp.diagnostics(**data, **shared) if diagnose else []
     return timed_fit(work.module, work.train, callbacks, max_steps=steps)
 
 

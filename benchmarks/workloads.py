@@ -57,6 +57,11 @@ class Workload:
     def size(self) -> int:
         return sum(p.numel() for p in self.module.parameters())
 
+    @property
+    def whole_samples(self) -> dict[str, DataLoader]:
+        """The arguments that give a fit of a few steps the samples of a long one."""
+        return {"heldout": self.heldout, "train_data": common.loader(self.train.dataset, self.train.batch_size)}
+
 
 def workload(data: common.Data, network: str, batch_size: int, heldout: int = 10_000) -> Workload:
     """Return a seeded model with Fashion-MNIST, or for the transformer with tokens whose largest gives the class."""
