@@ -7,6 +7,7 @@ import torch
 from tests.harness import run_fit
 
 torch.set_num_threads(1)
+torch.backends.cudnn.deterministic = True  # or two plain fits would differ
 os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
     logging.getLogger(package).setLevel(logging.ERROR)

@@ -15,7 +15,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 import lightning_vp as vp
 from lightning_vp.reporting.tags import Catalogue
 
-QUIET = {"accelerator": "auto", "enable_progress_bar": False, "enable_model_summary": False}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+QUIET = {"accelerator": DEVICE, "enable_progress_bar": False, "enable_model_summary": False}
 CALLBACKS = (*map(type, vp.diagnostics()), vp.GradientDecomposition, vp.SkipSGD)
 CATALOGUE = Catalogue(tag for callback in CALLBACKS for tag in callback.tags)
 
@@ -76,7 +77,8 @@ def run_fit(folder, module, callbacks, train=None, val=None, *, seed=0, ckpt_pat
     trainer = package.Trainer(callbacks=list(callbacks), **{**defaults, "log_every_n_steps": 1, **options})
     seed_all(seed)
     trainer.fit(module, train, val, datamodule=datamodule, ckpt_path=ckpt_path)
-    return Result(trainer, module, (torch.get_rng_state(), np.random.get_state()[1:], random.getstate()))
+    streams = torch.get_rng_state(), torch.cuda.get_rng_state_all(), np.random.get_state()[1:], random.getstate()
+    return Result(trainer, module, streams)
 
 
 def assert_identical(a, b, path="state"):

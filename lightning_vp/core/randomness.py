@@ -21,7 +21,8 @@ def generator_for(*purpose: object) -> torch.Generator:
 
 def _torch_generators(device: torch.device) -> list[torch.Generator]:
     if device.type == "cuda":
-        return [torch.default_generator, torch.cuda.default_generators[device.index]]
+        # Seeding or setting the generator itself would make cuDNN rebuild its dropout state. This shares its stream.
+        return [torch.default_generator, torch.cuda.default_generators[device.index].graphsafe_get_state()]
     return [torch.default_generator]
 
 

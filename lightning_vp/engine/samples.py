@@ -12,7 +12,7 @@ from lightning_vp.engine.guard import SetupError
 from lightning_vp.engine.probes import Probes
 from lightning_vp.engine.settings import Settings
 from lightning_vp.engine.state import FitState, Phase
-from lightning_vp.probing import contents
+from lightning_vp.probing import bounds, contents
 from lightning_vp.probing.loader_samples import SCAN, LoaderSamples
 from lightning_vp.probing.passes import Passes
 from lightning_vp.probing.pieces import Piece, count_of
@@ -164,15 +164,21 @@ class Sample:
         with self._subsets.probes.trial(self._probe, train=self._parts > 1) as passes:
             passes.placed(pieces[0])
             prints = [self._fingerprint(passes, piece) for piece in pieces if piece.size]
-            by_shape = {piece.sizes: piece for piece in reversed(pieces)}
-            errors = {}
-            for piece in pieces if self._parts > 1 else by_shape.values():
+            by_shape = {piece.sizes: place for place, piece in reversed(list(enumerate(pieces)))}
+            untried = set(by_shape.values()).union(*self._state.ranks.gather(bounds.extreme_pieces(pieces)))
+            errors: dict[tuple[int, ...], Exception] = {}
+            taken = set()
+            for place in sorted(untried) + [x for x in range(len(pieces)) if self._parts > 1 and x not in untried]:
+                piece, passes.wary = pieces[place], place in untried
                 try:
                     with self._state.ranks.together():
                         passes.mean_loss(piece)
+                    taken.add(piece.sizes)
                 except Withheld:
                     raise
                 except Exception as error:  # a step that needs full batches refuses the remainder
+                    if piece.sizes in taken:
+                        raise
                     errors[piece.sizes] = error
             lossless = set().union(*self._state.ranks.gather(passes.lossless))
         if len(errors) == len(by_shape):

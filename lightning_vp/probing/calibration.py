@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lightning_vp.probing import bounds
 from lightning_vp.probing.passes import Passes
 from lightning_vp.probing.pieces import Piece
 from lightning_vp.probing.terms import NotSeparable, Split
@@ -65,13 +66,29 @@ def calibrate(passes: Passes, piece: Piece, supplied: bool) -> None:
 
 def _check_cut(passes: Passes, piece: Piece, few: range, loss: Tensor) -> None:
     """Raise unless the step runs on part of a batch and notices the cut, which an opaque batch object escapes."""
-    part = piece.taking(few)
-    if not (cut_loss := passes.loss(part).detach()).isfinite():
+    part, passes.wary = piece.taking(few), True
+    try:
+        cut_loss = passes.loss(part).detach()
+        points_into_itself = _points_into_itself(passes, piece)
+    finally:
+        passes.wary = False
+    if points_into_itself or not cut_loss.isfinite():
         raise NotSeparable
     if all(passes.ranks.gather(_close(cut_loss, loss, loss.abs(), 1e-6))):  # as they also are at some initialisations
         cut, whole = (passes.gradient([x]) for x in (part, piece.taking(range(piece.size))))
         if passes.space.norm(cut - whole) < 1e-5 * passes.space.norm(whole):
             raise NotSeparable
+
+
+def _points_into_itself(passes: Passes, piece: Piece) -> bool:
+    """Say whether the batch holds numbers of its own rows, such as a permutation, which no cut would keep true."""
+    try:
+        with passes.ranks.together():
+            rows = bounds.extreme_rows(piece) or [0]
+            passes.loss(piece.taking(rows * (2 if len(rows) == 1 and piece.rows > 2 else 1)))
+    except Exception as error:  # the step may refuse so few rows for other reasons
+        return any(passes.ranks.gather(isinstance(error, bounds.OutOfRange)))
+    return False
 
 
 def _choose_method(passes: Passes, piece: Piece, half: Piece, loss: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from inspect import signature
 from typing import Any
@@ -15,6 +15,7 @@ from lightning_vp.core.ranks import Ranks
 from lightning_vp.probing import internals
 from lightning_vp.probing.observers import ignore
 
+_COARSE = ("tf32", "bf16")
 _COLLECTIVES = ("all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "broadcast", "barrier")
 
 
@@ -55,18 +56,42 @@ def eager() -> Iterator[None]:
         yield
 
 
+def _put_back(kernel: Any, precision: str, changed: bool) -> None:
+    """Give a kernel its precision again, as an inherited one if that has the same value."""
+    if changed or kernel.fp32_precision != precision:
+        kernel.fp32_precision = "none"
+        if kernel.fp32_precision != precision:
+            kernel.fp32_precision = precision
+
+
+@contextmanager
+def _without_tf32(device: torch.device) -> Iterator[None]:
+    """Switch through both of torch's interfaces. The older one raises when it is read and the two disagree."""
+    backends: Any = torch.backends
+    library = backends.cudnn if device.type == "cuda" else backends.mkldnn
+    kernels = [backends.cuda.matmul, backends.mkldnn.matmul, library.conv, library.rnn]
+    with ExitStack() as stack:
+        for kernel in kernels:
+            stack.callback(_put_back, kernel, kernel.fp32_precision, kernel.fp32_precision in _COARSE)
+        with suppress(RuntimeError):
+            if (before := torch.get_float32_matmul_precision()) != "highest":
+                stack.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            if library is backends.cudnn and library.allow_tf32:
+                stack.enter_context(temporarily(library, "allow_tf32", False))
+        for kernel in kernels:
+            if kernel.fp32_precision in _COARSE:
+                kernel.fp32_precision = "ieee"
+        yield
+
+
 @contextmanager
 def exact_arithmetic(device: torch.device, default_dtype: torch.dtype) -> Iterator[None]:
     """Run without autocast or TF32, whose rounding would swallow a small perturbation."""
     backends: Any = torch.backends
-    if device.type == "cuda":
-        kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    else:
-        kernels = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
     with ExitStack() as stack:
-        for kernel in kernels:
-            if kernel.fp32_precision in ("tf32", "bf16"):
-                stack.enter_context(temporarily(kernel, "fp32_precision", "ieee"))
+        stack.enter_context(_without_tf32(device))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(default_dtype)
         # The fast path runs only without gradients and treats padding differently, so two passes would disagree.

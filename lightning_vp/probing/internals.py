@@ -1,7 +1,7 @@
 """Every private name of Lightning and torch that the library relies on. tests/test_internals.py pins each one."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 #: Where the hooks that do nothing are defined, in either of Lightning's packages and in this one.
@@ -17,6 +18,23 @@ _DEFAULT_HOOKS = {"lightning_vp.engine.diagnostic"} | {
     for package in ("lightning.pytorch", "pytorch_lightning")
     for module in ("core.hooks", "core.module", "callbacks.callback")
 }
+
+
+class BeforeEachOperator(TorchDispatchMode):
+    """Shows `inspect` the name and the named arguments of each of torch's own operators before it runs."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, inspect: Callable[[str, dict[str, Any]], None]) -> None:
+        super().__init__()
+        self._inspect = inspect
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "aten" and not types:
+            names = (argument.name for argument in func._schema.arguments)
+            self._inspect(func._schema.name.removeprefix("aten::"), dict(zip(names, args, strict=False)) | kwargs)
+        return func(*args, **kwargs)
 
 
 def class_names(instance: object) -> set[str]:

@@ -16,7 +16,7 @@ from lightning_vp.core import ratios
 from lightning_vp.core.randomness import seed_for
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.core.space import dense
-from lightning_vp.probing import batches, environment, internals
+from lightning_vp.probing import batches, bounds, environment, internals
 from lightning_vp.probing.pieces import Piece, count_of
 from lightning_vp.probing.sandbox import Mode, Sandbox, Subject
 from lightning_vp.probing.terms import NotSeparable, Split, TermRecorder
@@ -105,6 +105,7 @@ class Passes:
 
     Attributes:
         lossless: the keys of the pieces for which the step returned None. Their loss is NaN.
+        wary: whether the step's indices are checked before they reach the device, as for a batch of an untried kind.
     """
 
     def __init__(
@@ -113,6 +114,7 @@ class Passes:
         self.space, self.sandbox, self.recipe, self.ranks = subject.space, sandbox, recipe, ranks
         self._subject, self._seed, self._on_pass = subject, seed, on_pass
         self.lossless: set[object] = set()
+        self.wary = False
 
     def placed(self, piece: Piece, offset: Tensor | None = None, sign: float = 1.0) -> Any:
         """Rewind the sandbox to the weights W + sign·offset, and return a copy of the piece's batch on the device."""
@@ -136,7 +138,11 @@ class Passes:
         """Return what the step or the supplied loss makes of the piece's placed batch."""
         subject = self._subject
         index = (subject.stage.batch_index or 0) if piece.index is None else piece.index
-        with environment.roll_calls(self.ranks) if self.ranks.size > 1 and not self.space.sharded else nullcontext():
+        roll_calls = self.ranks.size > 1 and not self.space.sharded
+        with (
+            environment.roll_calls(self.ranks) if roll_calls else nullcontext(),
+            bounds.checked() if self.wary else nullcontext(),
+        ):
             result = step_loss(subject.module, batch, index, subject.loss_fn)
         self.sandbox.check_modes()
         if result is None:

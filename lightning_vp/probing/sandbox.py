@@ -263,8 +263,8 @@ class Sandbox:
             if sandbox.batch_dtype is not None:
                 default_dtype = torch.promote_types(torch.get_default_dtype(), sandbox.batch_dtype)
                 stack.enter_context(environment.exact_arithmetic(device, default_dtype))
-            if mode != "train" and any(isinstance(module, nn.RNNBase) for module in sandbox._modules):
-                # cuDNN refuses a backward pass through an RNN in eval mode.
+            if any(isinstance(x, nn.RNNBase) and (mode != "train" or x.dropout) for x in sandbox._modules):
+                # cuDNN refuses a backward pass through an RNN in eval mode, and its dropout state cannot be put back.
                 stack.enter_context(environment.temporarily(torch.backends.cudnn, "enabled", False))
             stack.enter_context(environment.gradients_set_aside(sandbox._snapshot.reach.tensors))
             sandbox._set_up(stack)
