@@ -10,6 +10,7 @@ import torch
 from examples import common
 
 SPEED = {
+    "promise": "promise.grid",
     "overhead": "overhead.whole_fits",
     "models": "overhead.other_models",
     "idle": "overhead.idle_steps",
@@ -33,22 +34,26 @@ CALIBRATION = {
     "labels": "detection.wrong_labels",
     "screening": "skipping.missed_skips",
 }
+ALL = SPEED | CALIBRATION | {"large": "large.half_precision"}
 GROUPS = {"speed": SPEED, "calibration": CALIBRATION}
 
 
 def main() -> None:
     parser = common.arguments(__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(GROUPS | SPEED | CALIBRATION)} (default: speed)")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(GROUPS | ALL)} (default: speed)")
     parser.add_argument("--losses", type=Path, help="an .npz file with `heldout_losses`, one row a model, for `tails`")
+    parser.add_argument("--seed", type=int, default=1, help="draws the settings of `promise`")
+    parser.add_argument("--longest", type=float, default=90, help="about the seconds of its longest fit")
+    parser.add_argument("--steps", type=int, default=2000, help="the length of the fits of `large`")
     options = parser.parse_args()
     names = [name for given in options.names or ["speed"] for name in GROUPS.get(given, [given])]
-    if unknown := set(names) - {*SPEED, *CALIBRATION}:
+    if unknown := set(names) - ALL.keys():
         parser.error(f"there is no benchmark named {', '.join(sorted(unknown))}")
     options.fashion = common.fashion_mnist(options.data)
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU"
     print(f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
     for name in names:
-        module, function = (SPEED | CALIBRATION)[name].split(".")
+        module, function = ALL[name].split(".")
         benchmark, began = getattr(importlib.import_module(f"benchmarks.{module}"), function), time.perf_counter()
         print(f"## {name}\n\n{benchmark.__doc__}\n", flush=True)
         benchmark(options)

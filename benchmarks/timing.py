@@ -19,7 +19,8 @@ from examples import common
 
 _HOOKS = (
     "setup on_train_start on_train_batch_start on_before_zero_grad on_before_backward on_after_backward "
-    "on_before_optimizer_step on_train_batch_end on_validation_batch_start on_train_epoch_end on_train_end"
+    "on_before_optimizer_step on_train_batch_end on_validation_batch_start on_validation_end "
+    "on_train_epoch_end on_train_end"
 )
 _SHADOWED = ("training_step", "on_train_end")
 
@@ -67,8 +68,8 @@ class Timing:
         return statistics.median(self.inside[step] for step in steps)
 
 
-def timed_fit(module: L.LightningModule, train, callbacks: list, **options) -> Timing:
-    """Fit with `callbacks` between others that time every hook. The final measurement counts as one more step.
+def timed_fit(module: L.LightningModule, train, callbacks: list, others=(), val_dataloaders=None, **options) -> Timing:
+    """Fit with `callbacks` between clocks that time every hook. The final measurement counts as one more step.
 
     Two callbacks read the clock on each side. The first warms the caches, and the gap between the last two is what
     the reading itself adds.
@@ -110,8 +111,8 @@ def timed_fit(module: L.LightningModule, train, callbacks: list, **options) -> T
     for clock in clocks:
         vars(clock).update({hook: partial(read, hook) for hook in _HOOKS.split()})
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        trainer, began = common.trainer([*clocks[:2], *callbacks, *clocks[2:]], folder, **options), now()
+        trainer, began = common.trainer([*others, *clocks[:2], *callbacks, *clocks[2:]], folder, **options), now()
         timed = {name: partial(not_ours, getattr(trainer.strategy, name)) for name in _SHADOWED}
         vars(trainer.strategy).update(timed)
-        trainer.fit(module, train)
-        return Timing(now() - began, dict(inside), vp.read_run(folder))
+        trainer.fit(module, train, val_dataloaders)
+        return Timing(now() - began, dict(inside), vp.read_run(folder) if trainer.is_global_zero else None)

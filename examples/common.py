@@ -118,13 +118,12 @@ def loader(data: TensorDataset, batch_size: int, **options) -> DataLoader:
 
 
 def trainer(callbacks: list, log_dir: Path | str, **options) -> L.Trainer:
-    """Return a Trainer on one device that prints nothing and logs to `log_dir`."""
+    """Return a Trainer that prints nothing and logs to `log_dir`."""
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning.pytorch")
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
-    return L.Trainer(
-        callbacks=list(callbacks), logger=TensorBoardLogger(log_dir, "", ""), devices=1, **quiet, **options
-    )
+    logger = TensorBoardLogger(log_dir, "", "")
+    return L.Trainer(callbacks=list(callbacks), logger=logger, **{"devices": 1, **quiet, **options})
 
 
 def fit(

@@ -18,7 +18,7 @@ from lightning_vp.core.rate_function import RateFunction
 from lightning_vp.engine.context import Context
 from lightning_vp.engine.diagnostic import Diagnostic
 from lightning_vp.engine.guard import SetupError
-from lightning_vp.engine.meter import FORWARD, Meter
+from lightning_vp.engine.meter import Meter
 from lightning_vp.engine.moment import Moment
 from lightning_vp.engine.needs import Needs
 from lightning_vp.probing.pieces import count_of
@@ -27,6 +27,8 @@ from lightning_vp.reporting.findings import Gap
 from lightning_vp.reporting.reading import Curve
 from lightning_vp.reporting.tags import BAD_DATA, MEMORISING, Tag, tags
 
+#: The fewest held-out losses on which a p-value of the low tail and of the high tail is within a factor of about 2.
+_LOW_TAIL, _HIGH_TAIL = 128, 512
 _LN10 = math.log(10)
 _ALPHA = MEMORISING, "Abnormality (above 0: memorised)"
 _CHANCE = BAD_DATA, "Chance of so high a loss, log10 (below -3: bad)"
@@ -106,7 +108,15 @@ class _AbnormalityMeter(Meter):
         self._gap: Gap | None = None
         # P-values wait here until the pipelines are known to agree.
         self._held_back: list[tuple[int, str, float]] = []
-        self.cost = (self._heldout.steps + self._train.steps + 1) * context.scoring_cost(FORWARD)
+
+    @property
+    def cost(self) -> float:
+        prices, steps = self.context.prices, self._heldout.steps + self._train.steps + 1
+        return steps * self.context.scoring_cost + prices.sandbox + 9e-3 * prices.second
+
+    @property
+    def setup_cost(self) -> float:
+        return self._pipelines.cost
 
     def _watching(self) -> bool:
         probe = self._probe
@@ -135,7 +145,9 @@ class _AbnormalityMeter(Meter):
 
     def _trusted(self, tag: str) -> bool:
         """Say whether a p-value compares like with like. `train_data` is the user's word that the training set does."""
-        return not self._pipelines.differ or ("dataset" in tag and self._callback.train_data is not None)
+        return not (self._pipelines.differ or self._pipelines.unpaid) or (
+            "dataset" in tag and self._callback.train_data is not None
+        )
 
     def _release(self) -> None:
         held_back, self._held_back = self._held_back, []
@@ -152,6 +164,25 @@ class _AbnormalityMeter(Meter):
                 )
             watch = ", and so is the watch" * self._callback.watch
             self.context.notes.omit(f"{DIFFERENT} {lost} are withheld{watch}. {remedy}.")
+        elif self._pipelines.unpaid and self._heldout.possible:
+            self.context.notes.omit(
+                "P-values and the onset are left out: the budget did not pay for the check that training and held-out "
+                "data score alike. To get them, raise `budget` or pass `every_n_steps`.",
+                warn=False,
+            )
+
+    def _resolves(self, rate: RateFunction, loss: Tensor | None) -> bool:
+        """Say whether a sample that has been cut down still shows the tail that `loss` is in, or else the high one."""
+        needed = _LOW_TAIL if loss is not None and loss <= rate.mean else _HIGH_TAIL
+        if len(rate.losses) >= needed or not self._heldout.shrunk:
+            return True
+        self.context.notes.omit(
+            f"Where fewer than {_HIGH_TAIL} held-out samples could be afforded, the p-values of high losses are left "
+            f"out, and below {_LOW_TAIL} all are. To get them, raise `budget` or `sample_memory`, or pass "
+            "`heldout_samples`.",
+            warn=False,
+        )
+        return False
 
     def _p_value(self, moment: Moment, tag: str, log_p: Tensor) -> None:
         if not self._pipelines.decided and not self.context.notes.is_monitored(tag):
@@ -201,7 +232,9 @@ class _AbnormalityMeter(Meter):
         if "train" in tested:
             self._dataset(moment, rate, *tested["train"], batch_score)
         scalars["vp_abnormality/out_of_range"] = self._out_of_range
-        self._gap = Gap(moment.step, rate, train_losses, self.context.data.update_size, self._trusted("dataset"))
+        comparable = self._trusted("dataset") or not self._pipelines.differ
+        tested_for = self._trusted("dataset") and self._resolves(rate, rate.mean)
+        self._gap = Gap(moment.step, rate, train_losses, self.context.data.update_size, comparable, tested_for)
         moment.histograms |= {f"vp_losses/{role}": scores[role].samples for role in scores.keys() - {"batch"}}
 
     def _alpha(self, moment: Moment, role: str, rate: RateFunction, loss: Tensor) -> Tensor:
@@ -216,10 +249,12 @@ class _AbnormalityMeter(Meter):
             scalars["vp_abnormality/inverse_rate/batch/gaussian"] = (
                 2 * alpha.abs() * rate.variance
             ).sqrt() * alpha.sign()
+        if alpha.isfinite() and self._resolves(rate, loss):
             self._p_value(moment, "vp_abnormality/log10_p", rate.log_p_value(loss, n))
             self._p_value(moment, "vp_abnormality/log10_bound", -n * alpha.abs())
         score = rate.normal_score(loss, n)
-        self._p_value(moment, "vp_abnormality/log10_p/high", torch.special.log_ndtr(score))
+        if self._resolves(rate, None):
+            self._p_value(moment, "vp_abnormality/log10_p/high", torch.special.log_ndtr(score))
         return None if alpha.isnan() else score.item()
 
     def _dataset(self, moment: Moment, rate: RateFunction, loss: Tensor, n: int, batch_score: float | None) -> None:
@@ -227,8 +262,9 @@ class _AbnormalityMeter(Meter):
         if alpha.isfinite():
             scalars["vp_abnormality/inverse_rate"] = rate.mean - loss
             scalars["vp_abnormality/kl"] = rate.cumulant(rate.tilt(rate.mean - loss))
+        if alpha.isfinite() and self._resolves(rate, loss):
             self._p_value(moment, "vp_abnormality/dataset/log10_p", rate.log_p_value(loss, n))
-        if moment.epoch == 0 or alpha.isnan() or not self._trusted("dataset"):
+        if moment.epoch == 0 or alpha.isnan() or not (self._trusted("dataset") and self._resolves(rate, rate.mean)):
             return
         self._onset.look(moment.step, torch.special.log_ndtr(-rate.normal_score(loss, n)).item(), batch_score)
         data = self.context.data
@@ -256,7 +292,7 @@ class _AbnormalityMeter(Meter):
         return {
             "onset": dataclasses.asdict(self._onset),
             "out_of_range": self._out_of_range,
-            "differ": self._pipelines.differ,
+            "differ": self._pipelines.verdict,
             "held_back": list(self._held_back),
             "watch": self._watch and self._watch.state_dict(),
         }

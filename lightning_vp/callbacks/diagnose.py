@@ -53,7 +53,7 @@ def diagnose(
             f"`module` must be a LightningModule, but got a {type(module).__name__}. Wrap the network in one whose "
             "`training_step` returns the loss."
         )
-    shared |= {"heldout": heldout, "train_data": train}
+    shared |= {"heldout": heldout, "train_data": train, "every_n_steps": 1}
     callbacks = [
         OutputSensitivity(draws=draws, curvature=curvature, **shared),
         BatchAbnormality(**shared),

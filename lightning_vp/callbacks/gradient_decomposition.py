@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_vp.core.decomposition import decompose
 from lightning_vp.engine.context import Context
 from lightning_vp.engine.diagnostic import Diagnostic
-from lightning_vp.engine.meter import FORWARD, Meter
+from lightning_vp.engine.meter import Meter
 from lightning_vp.engine.moment import Moment
 from lightning_vp.engine.needs import Needs
 from lightning_vp.probing.pieces import Piece
@@ -48,8 +48,13 @@ class _DecompositionMeter(Meter):
         self._callback, self.context, self._probe = callback, context, context.probe
         self._heldout = context.sample("heldout")
         self._train = context.sample("train")
-        others = self._train.steps + 1
-        self.cost = others * (1 + FORWARD) + self._heldout.steps * (1 + context.scoring_cost(2 + FORWARD))
+
+    @property
+    def cost(self) -> float:
+        prices, scoring = self.context.prices, self.context.scoring_cost
+        passes = (self._train.steps + 1) * (prices.gradient + 2 * scoring)
+        passes += self._heldout.steps * (3 * prices.gradient + 4 * (scoring - prices.forward) + prices.forward)
+        return passes + prices.sandbox + 40 * prices.vector + 0.01 * prices.second
 
     def _cosine(self, a: Tensor, b: Tensor) -> Tensor:
         space = self.context.space

@@ -21,8 +21,9 @@ from lightning_vp.core.noise_scale import FEWEST_GROUPS, GROUPED, GROUPS, noise_
 from lightning_vp.core.randomness import seed_for
 from lightning_vp.engine.context import Context
 from lightning_vp.engine.diagnostic import Diagnostic
+from lightning_vp.engine.gradients import comes_in_halves
 from lightning_vp.engine.guard import SetupError
-from lightning_vp.engine.meter import GRADIENT, Meter
+from lightning_vp.engine.meter import Meter
 from lightning_vp.engine.moment import Moment, PendingUpdate
 from lightning_vp.engine.needs import Needs
 from lightning_vp.probing import internals
@@ -36,6 +37,7 @@ from lightning_vp.reporting.tags import NOISY, RANKING, Tag, tags
 
 T = TypeVar("T")
 Groups = Iterator[tuple[int, Tensor]]
+_NOISE, _DEVIATION = "the noise scale", "the gradient's deviation and sensitivity"
 _of_update = partial(Tag, at_update=True)
 _sum = partial(_of_update, with_weights_of="OutputSensitivity")
 
@@ -88,7 +90,7 @@ class GradientProxies(Diagnostic):
         self.subbatches = checks.count("subbatches", subbatches, least=2)
         self.by_layer = checks.flag("by_layer", by_layer)
         self.sub_gaussian = checks.optional_number("sub_gaussian", sub_gaussian)
-        self.needs = Needs(batches=True, noise_draws=draws, by_layer=by_layer)
+        self.needs = Needs(batches=True, halfway=subbatches == 2, noise_draws=draws, by_layer=by_layer)
 
     def companions(self) -> Sequence[Diagnostic]:
         return default_covariance(self)
@@ -122,15 +124,32 @@ class _GradientMeter(Meter):
         if not (self._probe.refusal or self._probe.doubt):
             self._check_gradient(context.first_update())
         self._sums = Sums(context, callback.sub_gaussian, self._edited)
-        self._heldout = context.sample("heldout", data.gradient_samples, parts=2)
-        self._train = context.sample("train", max(2 * data.gradient_samples, 2 * GROUPS))
+        pair = 2 * data.form.rows * context.ranks.size  # smaller batches would give BatchNorm other statistics
+        self._heldout = context.sample("heldout", data.gradient_samples, parts=2, least=pair)
+        self._train = context.sample("train", max(2 * data.gradient_samples, 2 * GROUPS), least=max(pair, 2 * GROUPS))
         self._layers = layers_of(context.space.names) if callback.by_layer else {}
         modules = context.trainer.lightning_module.modules()
         self._least = 2 if any("BatchNorm" in name for module in modules for name in class_names(module)) else 1
         self._cuts, self._grouped = "freely", False
-        perturbed = callback.draws * context.geometry_count
-        passes = 1 + self._train.steps + self._heldout.steps * (1 + perturbed)
-        self.cost = GRADIENT * passes + perturbed * data.draw_cost
+
+    @property
+    def cost(self) -> float:
+        prices, parts = self.context.prices, self._callback.subbatches
+        vectors = parts * (2 + self.context.geometry_count) * prices.vector
+        free = parts == 2 and comes_in_halves(self.context.trainer)
+        return (
+            prices.sandbox + (not free) * (prices.gradient + 2 * parts * prices.call) + vectors + 2e-3 * prices.second
+        )
+
+    @property
+    def extras(self) -> Mapping[str, float]:
+        prices, perturbed = self.context.prices, self._callback.draws * self.context.geometry_count
+        groups = GROUPS * (2 * prices.call + 8 * prices.vector) + 1e-3 * prices.second
+        extras = {_NOISE: self._train.steps * prices.gradient + groups}
+        if self._heldout.possible:
+            passes = (1 + perturbed) * (self._heldout.steps * prices.gradient + 6 * prices.vector)
+            extras[_DEVIATION] = passes + perturbed * prices.draw + 7e-3 * prices.second
+        return extras
 
     def count(self, steps: Sequence[int], rates: Sequence[Sequence[float | Tensor]], applied: Tensor) -> None:
         self._sums.record(steps, rates, applied)
@@ -193,9 +212,11 @@ class _GradientMeter(Meter):
             for geometry in moment.geometries:
                 shares = geometry.scale**2 * self.context.space.sums(geometry.accumulated.diagonal())
                 moment.scalars |= by_layer(f"vp_layer_trace/{geometry.name}", shares, self._layers)
-        halves, sample = self._heldout.parts, self._train.pieces
+        halves = [] if _DEVIATION in moment.left_out else self._heldout.parts
+        sample = None if _NOISE in moment.left_out else self._train.pieces
         self._fluctuation(moment, update)
-        self._noise_scale(moment, sample)
+        if sample is not None:
+            self._noise_scale(moment, sample)
         if halves and moment.geometries and self._matches:
             self._against_heldout(moment, update, halves)
 
@@ -231,8 +252,13 @@ class _GradientMeter(Meter):
 
     def _fluctuation(self, moment: Moment, update: PendingUpdate) -> None:
         context, parts = self.context, self._callback.subbatches
-        moment.passes(self._probe, train=True)
-        forms = self._on_groups(moment, update.batches, parts, partial(fluctuation, geometries=moment.geometries))
+        work = partial(fluctuation, geometries=moment.geometries)
+        forms: list[tuple[Tensor, Tensor]] | None
+        if halves := update.halves():
+            forms = work((1, halves.pop()) for _ in range(2))
+        else:
+            moment.passes(self._probe, train=True)
+            forms = self._on_groups(moment, update.batches, parts, work)
         if forms is None and count_of(update.batches) >= context.data.update_size:
             context.notes.limit(
                 self._probe,

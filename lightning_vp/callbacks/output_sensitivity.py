@@ -16,17 +16,20 @@ from lightning_vp.core.noise_average import DEFAULT_GROUPS, Integrand, average_o
 from lightning_vp.core.randomness import seed_for
 from lightning_vp.engine.context import Context
 from lightning_vp.engine.diagnostic import Diagnostic
-from lightning_vp.engine.meter import FORWARD, HESSIAN_PRODUCT, Meter
+from lightning_vp.engine.meter import Meter
 from lightning_vp.engine.moment import Moment
 from lightning_vp.engine.needs import Needs
+from lightning_vp.engine.samples import Sample
 from lightning_vp.probing.hessian import hessian_product, mean_product
 from lightning_vp.probing.passes import Scores
-from lightning_vp.probing.pieces import Piece
+from lightning_vp.probing.pieces import Piece, lined_up
 from lightning_vp.reporting import findings
 from lightning_vp.reporting.reading import Curve
 from lightning_vp.reporting.tags import SHARP, Tag, tags
 
 _TYPICAL_LANCZOS_STEPS = 12
+#: What a Hessian product costs in gradients, its share of the graph included.
+_HESSIAN_PRODUCT = 2.2
 
 
 class OutputSensitivity(Diagnostic):
@@ -77,23 +80,38 @@ class _OutputMeter(Meter):
         self._probe, data = context.probe, context.data
         if callback.curvature:
             self._eigenvalue_sample = context.sample("train", data.gradient_samples)
-        samples = {role: context.sample(role) for role in ("heldout", "train")}
+        self._cuts = self._probe.recipe.splits and data.form.sliceable and not callback.draws
+        least = DEFAULT_GROUPS * context.ranks.size * min(2 if self._cuts else data.form.rows, data.form.rows)
+        samples = {role: context.sample(role, least=0 if callback.draws else least) for role in ("heldout", "train")}
         self._samples = {role: sample for role, sample in samples.items() if sample.possible}
         self._layers = layers_of(self._space.names) if context.needs.by_layer else {}
-        if not self._samples:
-            return
-        longest = max(self._samples.values(), key=lambda sample: sample.steps)
-        visits = rounds(callback.draws, longest.batches) * context.geometry_count
-        self.cost = visits * (2 * FORWARD * longest.steps * len(self._samples) + longest.batches * data.draw_cost)
-        if not context.needs.sample_losses:
-            self.cost += FORWARD * sum(sample.steps for sample in self._samples.values())
-        if callback.curvature:
-            products = (
-                visits * longest.steps * len(self._samples) + _TYPICAL_LANCZOS_STEPS * self._eigenvalue_sample.steps
-            )
-            self.cost += HESSIAN_PRODUCT * products
+        if self._samples and callback.curvature:
             self._method = self._probe.hessian_method(context.first_update().batches[0])
             context.notes.fact("Hessian products", self._method.name)
+
+    @property
+    def cost(self) -> float:
+        if not self._samples:
+            return super().cost
+        prices, sets = self.context.prices, len(self._samples)
+        longest = max(self._samples.values(), key=lambda sample: sample.steps)
+        batches = max(longest.batches, DEFAULT_GROUPS if self._cuts and longest.shrunk else 1)
+        one_pass = sets * (longest.steps * prices.forward + (batches - longest.batches) * prices.call)
+        visits = rounds(self._callback.draws, batches) * self.context.geometry_count
+        cost = one_pass + visits * (2 * one_pass + batches * (prices.draw + 4 * prices.vector))
+        if self._callback.curvature:
+            products = visits * longest.steps * sets + _TYPICAL_LANCZOS_STEPS * self._eigenvalue_sample.steps
+            cost += _HESSIAN_PRODUCT * products * prices.gradient
+        return cost + prices.sandbox + 2e-3 * prices.second
+
+    def _batches(self, sample: Sample) -> list[Piece]:
+        """Cut a shrunken sample into enough batches for the standard error to cover the choice of its samples."""
+        pieces = sample.pieces
+        if not (self._cuts and 0 < len(pieces) < DEFAULT_GROUPS and sample.shrunk):
+            return pieces
+        rows = max(sum(min(piece.sizes) for piece in pieces) // (2 * DEFAULT_GROUPS), 1) * 2
+        spans = [(x, range(at, min(at + rows, x.size))) for x in pieces for at in range(0, min(x.sizes), rows)]
+        return lined_up([piece.taking(span) for piece, span in spans], self.context.ranks, "group")
 
     def _average(
         self,
@@ -116,7 +134,7 @@ class _OutputMeter(Meter):
     def measure(self, moment: Moment) -> None:
         if not moment.geometries:
             return
-        subsets = {role: pieces for role, sample in self._samples.items() if (pieces := sample.pieces)}
+        subsets = {role: pieces for role, sample in self._samples.items() if (pieces := self._batches(sample))}
         if moment.update and "train" in self._samples:  # before the first update, its own batches stand in
             subsets.setdefault("train", moment.update.batches)
         scored = {role: moment.scores(self._probe, pieces, by_sample=False) for role, pieces in subsets.items()}

@@ -7,14 +7,16 @@ from torch import Tensor
 
 from lightning_vp.core.pipelines import consistently_differ, mean_rank, scores_higher
 from lightning_vp.engine.context import Context
+from lightning_vp.engine.length import planned_steps, sure_steps
 from lightning_vp.engine.moment import Moment
-from lightning_vp.engine.plan import planned_steps
 from lightning_vp.engine.samples import Sample
 from lightning_vp.probing.passes import Scores
 from lightning_vp.probing.probe import Probe
 from lightning_vp.probing.snapshot import SavedBuffers
 
-_LATEST_START = 512
+_LATEST_START, _FEWEST_HELDOUT = 512, 32
+#: The most of the credit that the windows may take.
+_SHARE = 0.12
 DIFFERENT = (
     "The training and held-out pipelines differ: training samples consistently scored unlike the held-out data in a "
     "way that memorisation cannot explain, as with augmentation, mixup, a weighted sampler or another distribution."
@@ -38,6 +40,8 @@ class PipelineCheck:
 
     Attributes:
         differ: whether the pipelines were found to differ.
+        unpaid: whether the budget left no window.
+        cost: what the windows cost in all, in training steps.
     """
 
     def __init__(self, context: Context, probe: Probe, heldout: Sample, early: bool) -> None:
@@ -48,11 +52,20 @@ class PipelineCheck:
         wanted = min(max(math.ceil(2048 / context.data.update_size), 8), 32)
         horizon = int(min(epoch, planned_steps(context.trainer) or math.inf, _LATEST_START + wanted))
         self._length = min(wanted, horizon // 2)
+        prices = context.prices
+        each = context.scoring_cost + 2 * prices.sandbox + 4 * prices.vector + 1e-3 * prices.second
+        possible = self._length >= 3 and heldout.possible and not probe.refusal and context.trainer.current_epoch == 0
+        # Only the first epoch can show this, so a fit that is sure to go on may pay for it later.
+        room = math.inf if early else _SHARE * context.credit(max(horizon, sure_steps(context.trainer, context.needs)))
+        self._length = int(min(self._length, room / each))
+        self.unpaid = possible and self._length < 3
         last = horizon - self._length
         doubling = [0, *(self._length << k for k in range(10))] if early or math.isinf(epoch) else []
         starts = [*(start for start in doubling if start + self._length <= last), last]
-        possible = self._length >= 3 and heldout.possible and not probe.refusal and context.trainer.current_epoch == 0
-        self._starts = [start for start in starts if start >= context.first_step] if possible else []
+        starts = [start for start in starts if start >= context.first_step] if possible and not self.unpaid else []
+        affordable = int(min(len(starts), room / each / max(self._length, 1)))
+        self._starts = starts[:: -math.ceil(len(starts) / affordable)][::-1] if affordable else []
+        self.cost = 0.0 if early else len(self._starts) * self._length * each
 
     @property
     def decided(self) -> bool:
@@ -85,6 +98,9 @@ class PipelineCheck:
     def _begin(self, moment: Moment) -> _Window | None:
         if (rate := moment.rate(self._probe, pieces := self._heldout.pieces)) is None:
             return None
+        if len(rate.losses) < _FEWEST_HELDOUT and self._heldout.shrunk:
+            self.unpaid, self._starts = True, []
+            return None
         scores = moment.scores(self._probe, pieces)
         return _Window(moment.weights(self.context.space), moment.buffers, scores, rate.losses.sort().values)
 
@@ -96,6 +112,11 @@ class PipelineCheck:
         if scores_higher(losses.split([piece.total for piece in train.pieces]), heldout.samples):
             self.differ, self._starts, self._window = True, [], None
 
-    def resume(self, differ: bool) -> None:
+    @property
+    def verdict(self) -> bool | None:
+        """Whether the pipelines differ, or None if the budget has left that open."""
+        return None if self.unpaid and not self.differ else self.differ
+
+    def resume(self, verdict: bool | None) -> None:
         """Take the verdict so far from a checkpoint. A resumed epoch repeats samples, so there are no further looks."""
-        self.differ, self._starts = differ, []
+        self.differ, self.unpaid, self._starts = bool(verdict), verdict is None, []

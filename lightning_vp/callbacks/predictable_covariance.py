@@ -99,7 +99,8 @@ class PredictableCovariance(Diagnostic):
 
 def default_covariance(settings: Diagnostic) -> list[PredictableCovariance]:
     """Return the companion of a diagnostic that needs virtual noise."""
-    return [PredictableCovariance(every_n_steps=settings.every_n_steps, budget=settings.budget, seed=settings.seed)]
+    shared = ("every_n_steps", "budget", "sample_memory", "seed")
+    return [PredictableCovariance(**{name: getattr(settings, name) for name in shared})]
 
 
 class _Traces(Meter):

@@ -40,6 +40,7 @@ class Capture:
     Attributes:
         batch_index: that of the latest micro-batch.
         origins: for each micro-batch, its samples' indices in the data set, if they are wanted and known.
+        halfway: the gradient that had accumulated after half of a full update's micro-batches, if that is wanted.
         step: the update's first call of `training_step`, if that is to be replayed.
         update: the optimizer that has begun to step, and the Trainer's count of steps then.
     """
@@ -49,6 +50,7 @@ class Capture:
     origins: dict[int | None, Sequence[int] | None] = field(default_factory=dict)
     losses: list[Tensor] = field(default_factory=list)
     buffers: SavedBuffers | None = None
+    halfway: Tensor | None = None
     step: TrainingStep | None = None
     update: tuple[Optimizer, int] | None = None
 

@@ -13,6 +13,7 @@ from lightning_vp.core.space import ParameterSpace
 from lightning_vp.engine.data import FitData
 from lightning_vp.engine.moment import PendingUpdate
 from lightning_vp.engine.needs import Needs
+from lightning_vp.engine.prices import Prices
 from lightning_vp.engine.samples import Sample
 from lightning_vp.engine.state import FitState
 from lightning_vp.probing.probe import Probe
@@ -79,6 +80,8 @@ class Context:
         space: the trained parameters. A vector is one flat tensor in their order.
         data: the form and the size of the training data.
         needs: those of all diagnostics together.
+        prices: what passes and vectors cost here.
+        credit: what all meters may have spent after so many steps. A meter with `every_n_steps` has no limit.
         first_step: the step at which the meter is made.
         first_update: gives the update at that step, while the meter is being made.
         unbroken: the names of the virtual noises that have seen every update of the run.
@@ -92,6 +95,8 @@ class Context:
     data: FitData
     needs: Needs
     notes: Notes
+    prices: Prices
+    credit: Callable[[float], float]
     first_step: int
     first_update: Callable[[], PendingUpdate]
     unbroken: Collection[str]
@@ -106,26 +111,35 @@ class Context:
         return self._probe
 
     def sample(
-        self, role: Literal["heldout", "train"], count: int | None = None, parts: int = 1, urgent: bool = False
+        self,
+        role: Literal["heldout", "train"],
+        count: int | None = None,
+        parts: int = 1,
+        urgent: bool = False,
+        least: int = 0,
     ) -> Sample:
         """Return a sample. Call it while the meter is being made.
 
         Args:
-            count: its size unless the user has set one. The default suits statistics of the loss.
+            count: its size unless the user has set one. The default suits statistics of the loss. The budget may
+                cut it down to `least`.
             parts: more than one are for gradients, in the modes of training.
-            urgent: do not wait for the validation loop to show the data, if it can be read safely before.
+            urgent: do not wait for the validation loop to show the data, if it can be read safely before. The
+                budget does not cut such a sample.
         """
         checks.choice("role", role, ("heldout", "train"))
-        return self._sample(self.probe, role, count or self.data.loss_samples, parts, urgent)
+        return self._sample(self.probe, role, count or self.data.loss_samples, parts, urgent, least)
 
     @property
     def geometry_count(self) -> int:
         """The number of names that the virtual noise is reported under."""
         return sum(map(len, self.needs.noise.names.values())) if self.needs.noise else 0
 
-    def scoring_cost(self, cost: float) -> float:
-        """Return what a pass of `cost` comes to when it must give per-sample losses."""
-        return cost * (max(self.data.form.rows / 4, 1) if self.probe.recipe.method == "loop" else 1)
+    @property
+    def scoring_cost(self) -> float:
+        """What the per-sample losses of one update's batches cost."""
+        calls = (self.data.form.rows - 1) * self.prices.call if self.probe.recipe.method == "loop" else 0.0
+        return self.prices.forward + self.trainer.accumulate_grad_batches * (calls + 0.4e-3 * self.prices.second)
 
     def note_if_unsplit(self) -> None:
         """Say, once, which figures are lost if the loss cannot be split by sample."""

@@ -9,6 +9,7 @@ from typing import Any
 from lightning_vp.core.randomness import borrowed_global_streams, seed_for
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.engine.leaks import Leaks
+from lightning_vp.engine.settings import Settings
 from lightning_vp.probing import batches, internals, loaders, observers
 from lightning_vp.probing.loader_samples import LoaderSamples
 from lightning_vp.probing.reach import Reach
@@ -33,8 +34,10 @@ class FitData:
         resumed: whether the model had been trained before this fit.
     """
 
-    def __init__(self, stage: Stage, ranks: Ranks, card: RunCard, seed: int, example: Any) -> None:
-        trainer = stage.trainer
+    def __init__(
+        self, stage: Stage, ranks: Ranks, card: RunCard, diagnostics: Sequence[Settings], example: Any
+    ) -> None:
+        trainer, seed = stage.trainer, diagnostics[0].seed
         self._trainer, self._ranks, self._seed = trainer, ranks, seed
         self._reloads = trainer.reload_dataloaders_every_n_epochs > 0  # type: ignore[attr-defined]
         self._sources: dict[tuple[str, int], LoaderSamples] = {}
@@ -45,12 +48,18 @@ class FitData:
         if items and isinstance(sampler := members[0].batch_sampler.sampler, Sized):
             items, self._items = min(items, len(sampler)), len(sampler)
         count = batches.RowCounter(example, items)
-        rows, volume = map(max, zip(*ranks.gather((max(count.rows, 1), batches.volume(example))), strict=True))
+        sizes = ranks.gather((max(count.rows, 1), batches.volume(example), batches.size_in_bytes(example)))
+        rows, volume, size = map(max, zip(*sizes, strict=True))
         items, always_full = max(ranks.gather(items or rows)), getattr(members[0], "drop_last", False)
         paths = set(batches.leaves(example, count.rows))
-        self.form = BatchForm(count, items, rows, volume, paths, always_full, sliceable=len(set(nominal)) == 1)
+        self.form = BatchForm(count, items, rows, volume, size, paths, always_full, sliceable=len(set(nominal)) == 1)
         self.update_size = rows * ranks.size * trainer.accumulate_grad_batches
         self.train = TrainingBatches(self.form, ranks, seed_for(seed, "train"))
+        # Each set of samples gets an equal part of the memory on each process, and each optimizer has its own subsets.
+        probing = [x for x in diagnostics if x.needs.probe] or diagnostics
+        sets = len({id(x.heldout) for x in probing}) + len({id(x.train_data) for x in probing})
+        self.train.room = 1e6 * diagnostics[0].sample_memory / ranks.size / sets
+        self._room = self.train.room / len(trainer.optimizers)
         self.leaks = Leaks(self.train, ranks, card, trainer.train_dataloader, lambda: self.trained_indices)
         self._again, self._checked_in = True, trainer.current_epoch
         stage.row_state = set(row_state(Reach([trainer.lightning_module], ["training_step"]).tensors, count.rows))
@@ -66,11 +75,6 @@ class FitData:
     def gradient_samples(self) -> int:
         """The default size of a sample for gradient probes: two training batches."""
         return 2 * self.update_size
-
-    @property
-    def draw_cost(self) -> float:
-        """What drawing d normals costs, in training steps. Only a step's work grows with its samples."""
-        return min(0.5, 32 / (self.form.rows * self._trainer.accumulate_grad_batches))
 
     @property
     def updates_per_epoch(self) -> float:
@@ -155,7 +159,8 @@ class FitData:
     def _samples_of(self, loader: Any, role: str, ours: bool) -> LoaderSamples:
         device = self._trainer.strategy.root_device
         source = LoaderSamples(loader, role, self.form, self._ranks, self._seed, device, ours)
-        source.reserve(self.loss_samples)  # so that a stream is read once, whichever callback asks first
+        source.room = self._room
+        source.reserve(self.loss_samples, fixed=False)  # so that a stream is read once, whichever callback asks first
         return source
 
     def _validation_source(self, place: int, loader: Any) -> LoaderSamples:
@@ -163,7 +168,9 @@ class FitData:
         if earlier is None or (self._reloads and earlier.loader is not loader):
             source = self._validated[place] = self._samples_of(loader, "heldout", ours=False)
             source.passes_by = self._trainer.enable_validation
-            source.reserve(earlier.wanted if earlier else 0)
+            if earlier:
+                source.reserve(earlier.wanted, fixed=False)
+                source.reserve(earlier.fixed, fixed=True)
             if source.passes_by and isinstance(limit := self._trainer.limit_val_batches, int):
                 source.limit = limit
         return self._validated[place]

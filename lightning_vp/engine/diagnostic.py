@@ -29,7 +29,9 @@ class Diagnostic(Definition, lightning.Callback, pytorch_lightning.Callback):  #
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._fit = Fit(trainer, _ours(trainer)) if stage == "fit" and _ours(trainer)[0] is self else None
         if stage == "fit":
-            idle.skip_unused_hooks(self, self._fit.state.needs if self._fit else None)
+            idle.skip_unused_hooks(
+                self, self._fit.state.needs if self._fit else None, trainer.accumulate_grad_batches > 1
+            )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:

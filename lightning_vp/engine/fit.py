@@ -116,10 +116,10 @@ class Fit:
         state.epoch = self._trainer.current_epoch
         capture = self._capture = self._capture or self._prepare_update()
         capture.batch_index = batch_index
-        data = self._data = self._data or FitData(
-            state.stage, state.ranks, state.card, self._diagnostics[0].seed, batch
-        )
+        data = self._data = self._data or FitData(state.stage, state.ranks, state.card, self._diagnostics, batch)
         if self.demand >= Demand.BATCHES:
+            if 2 * len(capture.batches) == self._trainer.accumulate_grad_batches and 0 in self._trajectories:
+                capture.halfway = self._trajectories[0].gradient_so_far()
             capture.keep(self._trainer.lightning_module, batch, data.rows_of(batch, batch_index), self._order)
         if data.train.collecting:
             data.train.offer(batch, data.rows_of(batch, batch_index))
@@ -255,7 +255,7 @@ class Fit:
         """Measure the weights as if one update had added its Σ_t. `batch` shows what a training batch looks like."""
         state, capture = self.state, Capture()
         self.start(None)
-        data = FitData(state.stage, state.ranks, state.card, self._diagnostics[0].seed, batch)
+        data = FitData(state.stage, state.ranks, state.card, self._diagnostics, batch)
         data.train.stop()
         capture.keep(self._trainer.lightning_module, batch, data.form.rows, None)
         state.step = state.first_step = 1

@@ -48,6 +48,14 @@ def space_of(trainer: Trainer, optimizer: Optimizer, ranks: Ranks, known: Sequen
     return ParameterSpace(parameters, [held.get(id(p), (p, 0))[1] for p in parameters.values()], ranks)
 
 
+def comes_in_halves(trainer: Trainer) -> bool:
+    """Say whether the gradient halfway through an update's micro-batches is plainly the sum of theirs."""
+    owners = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
+    edited = any(internals.overrides(type(x), "on_after_backward", "on_before_optimizer_step") for x in owners)
+    scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
+    return trainer.accumulate_grad_batches % 2 == 0 and trainer.world_size == 1 and not (edited or scaled)
+
+
 def pending_update(
     trainer: Trainer, optimizer: Optimizer, space: ParameterSpace, capture: Capture, ranks: Ranks
 ) -> PendingUpdate:
@@ -77,10 +85,18 @@ def pending_update(
         total = sum(ranks.gather(full * sum(map(float, losses)))) / ranks.size
         return total if scaler is None else total / scaler.get_scale()
 
+    def halves() -> list[Tensor]:
+        first, capture.halfway = capture.halfway, None
+        whole = len(losses) == trainer.accumulate_grad_batches and len({piece.size for piece in pieces}) == 1
+        if first is None or not whole or len(first) != space.size:
+            return []
+        second = gradient().sub_(first)
+        return [first.mul_(2), second.mul_(2)]
+
     pieces = lined_up(capture.batches, ranks, "batch") if capture.batches else []
     rates = learning_rates(optimizer)
     given = [gradient is not None for gradient in gradients]
-    return PendingUpdate(lambda: norm().clone(), gradient, given, rates, pieces, capture.origins, loss)
+    return PendingUpdate(lambda: norm().clone(), gradient, given, rates, pieces, capture.origins, loss, halves)
 
 
 def learning_rates(optimizer: Optimizer) -> list[Tensor | float]:

@@ -18,14 +18,15 @@ _USED_HOOKS = ("on_train_batch_start", "on_before_optimizer_step", "on_train_bat
 _HOOKS = (*_USED_HOOKS, "on_before_backward", "on_before_zero_grad", "on_after_backward")
 
 
-def skip_unused_hooks(callback: object, needs: Needs | None) -> None:
+def skip_unused_hooks(callback: object, needs: Needs | None, accumulates: bool) -> None:
     """Make Lightning pass over the hooks that would do nothing. It calls only those that are callable.
 
     Args:
         needs: those of the fit, if this callback owns it.
     """
     restore_hooks(callback)
-    used = [*_USED_HOOKS, *["on_before_backward"] * needs.training_loss] if needs else []
+    sees_losses = bool(needs and (needs.training_loss or (needs.halfway and accumulates)))
+    used = [*_USED_HOOKS, *["on_before_backward"] * sees_losses] if needs else []
     vars(callback).update(
         {hook: None for hook in _HOOKS if hook not in used and not internals.overrides(callback, hook)}
     )

@@ -12,11 +12,6 @@ from lightning_vp.engine.moment import Moment
 from lightning_vp.engine.settings import Settings
 from lightning_vp.reporting.reading import Curve
 
-#: The cost of a probe's passes over one training batch, in training steps. A step also loads, logs and updates.
-FORWARD, GRADIENT = 0.27, 0.9
-#: The cost of a Hessian product, its share of the graph included.
-HESSIAN_PRODUCT = 2.0
-
 
 class Meter:
     """One diagnostic's work along one optimizer's updates. Only `measure` must be written.
@@ -25,15 +20,28 @@ class Meter:
     `finish`, `plots` and `findings`. An error in any method switches the meter off on all processes.
 
     Attributes:
-        cost: what one measurement costs, in training steps. It sets the default cadence.
         section: a key for its state beside the other meters' in a checkpoint, and not among them.
     """
 
-    cost = 0.01
     section: str | None = None
 
     def __init__(self, context: Context) -> None:
         self.context = context
+
+    @property
+    def cost(self) -> float:
+        """What one measurement costs, in training steps. The plan reads it at each size that the samples may have."""
+        return 1e-3 * self.context.prices.second
+
+    @property
+    def extras(self) -> Mapping[str, float]:
+        """The further costs of the parts that a short budget may drop, by the words that name them to the user."""
+        return {}
+
+    @property
+    def setup_cost(self) -> float:
+        """What it spends once in a fit, outside its measurements."""
+        return 0.0
 
     @property
     def observes_from(self) -> float:

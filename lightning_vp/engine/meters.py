@@ -31,7 +31,8 @@ class Meters(Mapping[str, Meter]):
     def __len__(self) -> int:
         return len(self._meters)
 
-    def _attempt(self, name: str, work: Callable[[], object], together: bool = True) -> None:
+    def attempt(self, name: str, work: Callable[[], object], together: bool = True) -> None:
+        """Do some of a meter's work, and switch the meter off if that fails."""
         state, diagnostic, moment = self._state, self._diagnostics[name], self._probes.moment
 
         def closing() -> None:
@@ -63,24 +64,24 @@ class Meters(Mapping[str, Meter]):
             self._meters[name] = meter
 
         for name, diagnostic in self._diagnostics.items():
-            self._attempt(name, partial(add, name, diagnostic))
+            self.attempt(name, partial(add, name, diagnostic))
 
     def show(self, method: str, moment: Moment, names: Collection[str] | None = None) -> None:
         """Call a method that takes a moment, on all meters or on the named ones."""
         for name, _ in self._having(method):
             if names is None or name in names:
-                self._attempt(name, partial(contract.run_on, moment, self._diagnostics[name], self[name], method))
+                self.attempt(name, partial(contract.run_on, moment, self._diagnostics[name], self[name], method))
 
     def tell(self, method: str, *arguments: Any, together: bool = True) -> None:
         """Call a method that returns nothing."""
         for name, bound in self._having(method):
-            self._attempt(name, partial(bound, *arguments), together)
+            self.attempt(name, partial(bound, *arguments), together)
 
     def collect(self, method: str, curves: Mapping[str, Curve], together: bool = True) -> list[Any]:
         """Return all `findings` or all `plots`."""
         pairs: list[Any] = []
         for name, bound in self._having(method):
-            self._attempt(name, lambda: pairs.extend(contract.checked_pairs(bound(curves), method)), together)  # noqa: B023
+            self.attempt(name, lambda: pairs.extend(contract.checked_pairs(bound(curves), method)), together)  # noqa: B023
         return pairs
 
     def state_dict(self) -> dict[str, Any]:
@@ -93,5 +94,5 @@ class Meters(Mapping[str, Meter]):
             saved.update({meter.section: state} if meter.section else {})
 
         for name, meter in self.items():
-            self._attempt(name, partial(save, name, meter), together=False)
+            self.attempt(name, partial(save, name, meter), together=False)
         return saved

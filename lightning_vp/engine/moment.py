@@ -1,6 +1,6 @@
 """One point on a trajectory, with the passes that the callbacks share there."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -33,6 +33,7 @@ class PendingUpdate:
         batches: the micro-batches, if this step keeps them.
         origins: by a micro-batch's index in the epoch, its samples' indices in the data set, if known.
         loss: returns the loss that training computed, as the mean over the micro-batches, on the host.
+        halves: returns, once, the gradients of the two halves of the micro-batches, or none if they are not known.
     """
 
     norm: Callable[[], Tensor]
@@ -42,6 +43,7 @@ class PendingUpdate:
     batches: list[Piece]
     origins: Mapping[int | None, Sequence[int] | None]
     loss: Callable[[], float]
+    halves: Callable[[], list[Tensor]]
 
 
 @dataclass
@@ -57,6 +59,7 @@ class Moment:
         geometries: the virtual noise, once for each name that it is reported under.
         scalars, histograms: what the meter that is being called logs, by tag.
         shared: what meters leave for each other, under keys of their own choosing.
+        left_out: the meters' `extras` that the budget does not pay for here.
         measured: whether any meter was due.
     """
 
@@ -72,6 +75,7 @@ class Moment:
     scalars: dict[str, Scalar] = field(default_factory=dict)
     histograms: dict[str, Tensor | None] = field(default_factory=dict)
     shared: dict[object, Any] = field(default_factory=dict)
+    left_out: Collection[str] = ()
     measured: bool = False
     _cache: dict[tuple[object, ...], Any] = field(default_factory=dict)
     _stack: ExitStack | None = None

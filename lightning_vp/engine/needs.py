@@ -32,6 +32,7 @@ class Needs:
     Attributes:
         batches: it measures with the update's batches, with samples or with the probe.
         training_loss: it reads the loss that training computed.
+        halfway: it reads the gradient of the first half of an update's micro-batches.
         sample_indices: it reads the data set indices of the update's samples.
         noise_draws: how many independent draws of the virtual noise a measurement takes.
         noise: the schedules that it sets for all diagnostics. Without any, the noise is isotropic.
@@ -44,6 +45,7 @@ class Needs:
 
     batches: bool = False
     training_loss: bool = False
+    halfway: bool = False
     sample_indices: bool = False
     noise_draws: int = 0
     noise: NoisePlan | None = None

@@ -1,96 +1,194 @@
-"""How long a fit is planned to be, and which callbacks measure at which step."""
+"""Which meters measure at which step, and on how many samples."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 
-from lightning.pytorch import Trainer
-
-from lightning_vp.core.cadence import Cadence
-from lightning_vp.core.space import ParameterSpace
+from lightning_vp.core.budget import Budget, Credit, Job, Tick
+from lightning_vp.engine.length import planned_steps, sure_steps
+from lightning_vp.engine.meter import Meter
+from lightning_vp.engine.prices import Prices
+from lightning_vp.engine.samples import Sample
 from lightning_vp.engine.settings import Settings
 from lightning_vp.engine.state import FitState
-from lightning_vp.probing.internals import class_names
 
-#: Lightning writes this into `max_epochs`, before any hook runs, when the user has set no limit.
-_UNSET_EPOCHS = 1000
-#: A fit that may end at any step has had its minimum of measurements after this many.
-_ANY_TIME = 17
-
-
-def planned_steps(trainer: Trainer) -> int | None:
-    """Return the number of updates that the user's limits allow, or None if they set no finite one."""
-    if trainer.max_epochs == _UNSET_EPOCHS and trainer.max_steps == -1:
-        return None
-    steps = trainer.estimated_stepping_batches
-    return int(steps) if 0 < steps < math.inf else None
+#: In seconds: the allowance, the plots, and the hooks on a batch without a measurement.
+_ALLOWANCE, _PLOTS, _IDLE = 2.8, 0.55, 0.2e-3
+#: The part of the budget that is kept for errors in the prices.
+_MARGIN = 0.1
+#: Where idle steps alone would use up the credit, this part of it is spent all the same.
+_LEAST_CREDIT = 0.3
+_FEWEST_SAMPLES = 4
 
 
-def weight_traffic(space: ParameterSpace) -> float:
-    """Return the factor on the count of passes for copying and perturbing the weights.
+def credit_for(state: FitState, prices: Prices, budget: float, plots: bool) -> Credit:
+    """Return one optimizer's part of the budget and of the allowance, less what is spent outside measurements."""
+    trainer = state.trainer
+    share, allowance, planned = budget * (1 - _MARGIN), _ALLOWANCE * prices.second, planned_steps(trainer)
+    idle, drawn = _IDLE * trainer.accumulate_grad_batches * prices.second, _PLOTS * prices.second * plots
+    # The least is left at the step where the share overtakes the allowance. A fit that may stop is rarely there.
+    steps = min(planned or math.inf, allowance / share)
+    idling = max(idle * min(steps, sure_steps(trainer, state.needs)), min(idle * steps, 0.2 * allowance))
+    left = max(1 - (drawn + idling) / allowance, _LEAST_CREDIT)
+    net = max(share - idle - drawn / max(planned or 0, allowance / share), _LEAST_CREDIT * share)
+    optimizers = len(trainer.optimizers)
+    return Credit(net / optimizers, left * _ALLOWANCE * prices.slack / optimizers)
 
-    That adds half again on large matrices, which a batch uses once, and little on convolutions or small models.
-    """
-    in_matrices = sum(p.numel() for p in space.parameters if p.ndim <= 2)
-    return 1 + 0.5 * in_matrices / max(space.dimension, 1e7)
+
+def _sample_sizes(rows: int, most: int) -> list[int]:
+    """Return sizes that grow by about √2: parts of a batch of `rows`, and then whole batches."""
+    multiples = {round(2 ** (k / 2)) for k in range(2 * math.ceil(math.log2(max(most / rows, 1))) + 1)}
+    parts = {2**k for k in range(rows.bit_length()) if 2**k <= rows / 2}
+    sizes = {size for size in parts | {rows * k for k in multiples} if _FEWEST_SAMPLES <= size < most}
+    return sorted({*sizes, math.ceil(most / rows) * rows})
 
 
-def _earliest_end(trainer: Trainer, may_stop: bool) -> int | None:
-    """Return the step at which the fit may first stop, or None if it will run as planned."""
-    callbacks = set().union(*map(class_names, trainer.callbacks))  # type: ignore[attr-defined]
-    open_ended = math.isinf(trainer.num_training_batches) and trainer.max_epochs != -1
-    shared_limit = len(trainer.optimizers) > 1 and trainer.max_steps != -1
-    if planned_steps(trainer) is None or open_ended or shared_limit or "Timer" in callbacks:
-        return _ANY_TIME
-    if may_stop or "EarlyStopping" in callbacks:
-        first_check = min(trainer.val_check_batch or math.inf, trainer.num_training_batches)
-        return _ANY_TIME if math.isinf(first_check) else math.ceil(first_check / trainer.accumulate_grad_batches)
-    return None
+@dataclass(frozen=True)
+class Entry:
+    """A meter with its diagnostic's settings and the samples that it asked for."""
+
+    settings: Settings
+    meter: Meter
+    samples: Sequence[Sample]
+
+    def limit(self, size: float) -> None:
+        """Keep the samples whose size the user has left open within `size`."""
+        for sample in self.samples:
+            sample.limit = size
 
 
 class Plan:
-    """Says which meters are due. A measurement whose step passes without an update is owed to the next update."""
+    """Says which meters are due. A measurement whose step passes without an update is owed to the next update.
 
-    def __init__(self, state: FitState, costs: Mapping[str, float], diagnostics: Sequence[Settings]) -> None:
-        trainer, self._costs = state.trainer, costs
-        self._periods = {x.name: x.every_n_steps for x in diagnostics}
-        self._budget = min((x.budget for x in diagnostics), default=1.0) / len(trainer.optimizers)
-        self._of_weights = {x.name for x in diagnostics if x.needs.batches and not any(t.at_update for t in x.tags)}
-        self._planned = planned_steps(trainer)
-        paced = {name: cost for name, cost in costs.items() if self._periods[name] is None}
-        self._cadence = Cadence(paced, self._budget, self._planned, _earliest_end(trainer, state.needs.may_stop))
+    Args:
+        credit: gives the credit under any `budget`.
+        setup, shared: what the checks of the probes cost at the start, and at each measurement.
+        rows: those of a training batch, over all processes.
+    """
+
+    def __init__(
+        self,
+        state: FitState,
+        entries: Mapping[str, Entry],
+        credit: Callable[[float], Credit],
+        setup: float,
+        shared: float,
+        rows: int,
+    ) -> None:
+        self._state, self._entries, self._planned = state, entries, planned_steps(state.trainer)
+        self._periods = {name: x.settings.every_n_steps for name, x in entries.items() if x.settings.every_n_steps}
+        self._paced = {name: entry for name, entry in entries.items() if name not in self._periods}
+        self._monitored = state.monitors.at_rest | state.monitors.at_update
+        self._share = next((x.settings.budget for x in entries.values()), 1.0)
+        most = max((sample.full_size for x in self._paced.values() for sample in x.samples), default=1)
+        sizes = _sample_sizes(rows, max(state.ranks.gather(most)))
+        self._jobs = [job for name in self._paced for job in self._jobs_of(name, sizes)]
+        setup += sum(x.meter.setup_cost for x in self._paced.values())
+        upkeep = sorted((x.upkeep for entry in self._paced.values() for x in entry.samples), key=lambda pair: pair[1])
+        shared += max(state.ranks.gather(sum(dict(upkeep).values())))
+        probes = any(x.settings.needs.batches for x in self._paced.values())
+        may_stop = sure_steps(state.trainer, state.needs) < (self._planned or math.inf)
+
+        def budget_at(share: float) -> Budget:
+            costs = setup * probes, shared * probes
+            return Budget(self._jobs, sizes, credit(share), *costs, self._planned, may_stop)
+
+        self._budget, self._setup = budget_at(self._share), setup * probes
+        self._tell_what_is_left_out(budget_at)
+        self._largest = self._budget.largest_sizes()
+        self._apply(self._largest)
+        for sample in (sample for entry in entries.values() for sample in entry.samples):
+            sample.reserve()
+        self._ticks, self._last = self._budget.ticks(), None
+        self._next: Tick | None = next(self._ticks, None)
+        self._due: dict[Job, int] = {}
         self._owed: set[str] = set()
-        self._spent = 0.0
-        self._upcoming = {name: self._next_due(name, state.step) for name in costs}
+        while self._next and self._next.step < state.step:
+            self._last, self._next = self._next, next(self._ticks, None)
+        self._upcoming = {name: state.step + -(state.step + 1) % period for name, period in self._periods.items()}
+        self._apply(self._next.sizes if self._next else {}, or_else=sizes[0])
 
-    def _next_due(self, name: str, step: int) -> int:
-        if period := self._periods[name]:
-            return step + -(step + 1) % period
-        due = self._cadence.next_due(name, step)
-        # The measurement at the final weights takes the place of one just before them.
-        return self._next_due(name, due + 1) if name in self._of_weights and due + 1 == self._planned else due
+    def _jobs_of(self, name: str, sizes: Sequence[int]) -> list[Job]:
+        """Ask a meter what it would cost at each size. The first process's answer holds for all."""
+        entry, tables = self._paced[name], []
+        for size in sizes:
+            entry.limit(math.inf if name in self._monitored else size)
+            tables.append((entry.meter.cost, dict(entry.meter.extras), sum(x.loading_cost for x in entry.samples)))
+        costs, extras, loading = (
+            dict(zip(sizes, column, strict=True)) for column in zip(*self._state.ranks.gather(tables)[0], strict=True)
+        )
+        tags, free = entry.settings.tags, dict.fromkeys(sizes, 0.0)
+        at_rest = not (tags and all(tag.at_update for tag in tags))
+        leads = entry.settings.needs.sample_losses or not entry.settings.needs.batches
+        parts = list(extras[sizes[0]])
+        main = Job((name, None), costs, free if parts else loading, leads, at_rest)
+        once = {size: cost / max(len(parts), 1) for size, cost in loading.items()}
+        return [main, *(Job((name, x), {size: extras[size][x] for size in sizes}, once, after=main) for x in parts)]
+
+    def _tell_what_is_left_out(self, budget_at: Callable[[float], Budget]) -> None:
+        def missing(budget: Budget) -> list[Job]:
+            jobs = (job for job in self._jobs if job not in budget.kept and job.name[0] not in self._monitored)
+            return [job for job in jobs if self._entries[job.name[0]].settings.needs.batches]
+
+        if not (jobs := missing(self._budget)):
+            return
+        shares = (float(f"{self._share * 1.2**k:.2g}") for k in range(1, 100))
+        # What a meter spends once may grow with the budget too.
+        enough = next((share for share in shares if not missing(budget_at(share / 1.2))), None)
+        named = [job for job in jobs if job.after not in jobs]
+        parts = [job.name[1] or f"`{job.name[0]}`" + " before the final weights" * job.leads for job in named]
+        remedy = f"`budget={enough:g}` or " if enough else ""
+        self._state.card.omit(
+            f"A budget of {self._share:.3g} leaves out {', '.join(parts)} in this fit. To get all figures, pass "
+            f"{remedy}`every_n_steps`."
+        )
+
+    def _apply(self, sizes: Mapping[Job, int], or_else: int = 0) -> None:
+        for name, entry in self._paced.items():
+            size = max((size for job, size in sizes.items() if job.name[0] == name), default=or_else)
+            entry.limit(math.inf if name in self._monitored else size)
 
     def reach(self, step: int) -> set[str]:
         """Return the meters that are due at `step`, or have been since they were last `paid`."""
         for name, due in self._upcoming.items():
             if due <= step:
                 self._owed.add(name)
-                self._upcoming[name] = self._next_due(name, step + 1)
+                self._upcoming[name] = step + 1 + -(step + 2) % self._periods[name]
+        while self._next and self._next.step <= step:
+            self._last, self._next = self._next, next(self._ticks, None)
+            self._due |= self._last.sizes
+            self._apply(dict(sorted(self._last.loaded, key=lambda pair: pair[1])))
+            for name in {job.name[0] for job in self._last.sizes}:
+                settings = self._entries[name].settings
+                # The measurement at the final weights takes the place of one just before them.
+                of_weights = settings.needs.batches and not any(tag.at_update for tag in settings.tags)
+                self._owed |= set() if of_weights and step + 1 == self._planned else {name}
         return self._owed
 
+    def left_out(self) -> set[str]:
+        """Return the `extras` that the measurement which is due goes without."""
+        jobs = (job for job in self._jobs if job not in self._due and job.name[0] not in self._monitored)
+        return {job.name[1] for job in jobs if job.after}
+
     def next_step(self, names: Collection[str]) -> float:
-        """Return the next step at which any of these meters is due."""
-        return min((self._upcoming[name] for name in names), default=math.inf)
+        """Return the next step at which any of these meters may be due."""
+        steps = [self._upcoming[name] for name in names if name in self._upcoming]
+        return min([*steps, self._next.step if self._next and self._paced.keys() & names else math.inf])
 
     def paid(self, names: Collection[str]) -> None:
         """Count one measurement of each."""
         self._owed = self._owed.difference(names)
-        self._spent += sum(self._costs[name] for name in sorted(names) if self._periods[name] is None)
+        self._due = {job: size for job, size in self._due.items() if job.name[0] not in names}
 
-    def describe(self, steps: int) -> str:
-        """Say what the default cadence has cost over `steps` updates."""
-        each = f"Measuring everything once counts as {sum(self._costs.values()):.1f} training steps. "
-        if all(self._periods.values()):
-            return each + "The steps are set by every_n_steps"
-        share = self._spent / max(steps, 1)
-        text = each + f"That came to {share:.1%} of training, against a budget of {self._budget:.1%}"
-        return text + (". It is over budget because a short fit still gets five measurements" * (share > self._budget))
+    def final(self) -> set[str]:
+        """Size the samples for the final weights, and return the meters that can be afforded there."""
+        sizes = self._budget.final(self._state.step, self._last)
+        self._apply({job: min(size, self._largest[job]) for job, size in sizes.items()})
+        return {*self._periods, *self._monitored, *(job.name[0] for job in sizes)}
+
+    def describe(self) -> str:
+        """Say how the measurements were paced."""
+        if not self._paced:
+            return "The steps are set by every_n_steps"
+        spent = self._setup + (self._last.spent if self._last else 0)
+        return f"Within a budget of {self._share:.1%}, the measurements before the last count as {spent:,.0f} steps"

@@ -11,6 +11,7 @@ from lightning_vp.engine.capture import Capture
 from lightning_vp.engine.data import FitData
 from lightning_vp.engine.guard import SetupError
 from lightning_vp.engine.moment import Moment
+from lightning_vp.engine.prices import Prices
 from lightning_vp.engine.settings import Settings
 from lightning_vp.engine.state import FitState
 from lightning_vp.probing.passes import LossFunction, Passes, Recipe
@@ -19,6 +20,7 @@ from lightning_vp.probing.probe import Probe
 from lightning_vp.probing.replay import Replay
 from lightning_vp.probing.sandbox import Subject
 from lightning_vp.probing.withheld import Withheld
+from lightning_vp.probing.work import Work
 
 _METHODS = {
     "given": "the per-sample loss that was supplied",
@@ -52,6 +54,21 @@ class Probes:
     def replayable(self) -> bool:
         """Whether one of them runs `training_step`."""
         return None in self._probes and not self._probes[None].refusal
+
+    @property
+    def work(self) -> Work:
+        """That of the dearest loss."""
+        counted = (probe.recipe.work for probe in self._probes.values() if probe.recipe.work)
+        return max(counted, key=lambda work: work.forward.flops, default=Work())
+
+    def check_costs(self, prices: Prices) -> tuple[float, float]:
+        """Return what the checks cost at the start and the end of the fit, and at each measurement."""
+        batch = prices.forward / self._state.trainer.accumulate_grad_batches
+        replay = (2 * prices.sandbox + 1.5 * batch) * self.replayable
+        trials = sum(
+            2 * prices.sandbox + 20 * prices.call + (x.recipe.trials + 1) * batch for x in self._probes.values()
+        )
+        return trials + 2 * replay + prices.sandbox, replay
 
     def subject(self, settings: Settings) -> Subject:
         """Return the module with the loss that a diagnostic uses."""

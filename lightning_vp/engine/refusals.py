@@ -32,7 +32,7 @@ def check_diagnostics(trainer: Trainer, callbacks: Sequence[Settings]) -> None:
     for pattern, count in Counter(tag.pattern for callback in callbacks for tag in callback.tags).items():
         if count > 1:
             raise SetupError(f"{count} callbacks declare the tag {pattern!r}. Give each its own.")
-    for argument in ("seed", "budget"):
+    for argument in ("seed", "budget", "sample_memory"):
         if len({getattr(callback, argument) for callback in callbacks}) > 1:
             given = ", ".join(f"{type(callback).__name__}: {getattr(callback, argument)}" for callback in callbacks)
             raise SetupError(f"The callbacks share one `{argument}` but disagree on it ({given}). Give all the same.")

@@ -1,14 +1,20 @@
 """The samples that one diagnostic measures with."""
 
+import bisect
+import itertools
 import math
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from lightning_vp.core.budget import POINTS
 from lightning_vp.engine.data import FitData
 from lightning_vp.engine.guard import SetupError
+from lightning_vp.engine.length import planned_steps
+from lightning_vp.engine.prices import Prices
 from lightning_vp.engine.probes import Probes
 from lightning_vp.engine.settings import Settings
 from lightning_vp.engine.state import FitState, Phase
@@ -20,6 +26,7 @@ from lightning_vp.probing.probe import Probe
 from lightning_vp.probing.sources import Parts, Source
 from lightning_vp.probing.withheld import Withheld
 
+_FEWEST = 4
 _NAMES = {"heldout": ("held-out", "heldout"), "train": ("training", "train_data")}
 
 
@@ -30,32 +37,91 @@ class Subsets:
     state: FitState
     data: FitData
     probes: Probes
-    selected: dict[object, tuple[Any, ...]] = field(default_factory=dict)
+    prices: Prices
+    by_user: dict[str, list["Sample"]] = field(default_factory=dict)
+    selected: dict[tuple[Any, ...], tuple[Any, ...]] = field(default_factory=dict)
 
 
 class Sample:
     """A random subset of the held-out or the training data. It is empty while that data is absent or unusable.
 
     A default loader that cannot be used costs the figures that need it. One that the user passed is an error.
+
+    Attributes:
+        limit: the most samples that the budget allows, counted in samples of the training data's size.
     """
 
     def __init__(
-        self, subsets: Subsets, settings: Settings, probe: Probe, role: str, count: int, parts: int, urgent: bool
+        self,
+        subsets: Subsets,
+        settings: Settings,
+        probe: Probe,
+        role: str,
+        count: int,
+        parts: int,
+        urgent: bool,
+        least: int,
     ) -> None:
         self._state, self._data, self._subsets = subsets.state, subsets.data, subsets
         self._probe, self._role, self._parts, self._user = probe, role, parts, settings.name
         self._loader = settings.heldout if role == "heldout" else settings.train_data
-        self._count = (settings.heldout_samples if role == "heldout" else settings.train_samples) or count
+        self._given = settings.heldout_samples if role == "heldout" else settings.train_samples
+        self._asked, self._rigid = self._given or count, bool(urgent or self._given or settings.every_n_steps)
+        self._rows = self._data.form.rows * self._state.ranks.size
+        # A loss that does not split by sample may mean something else on a smaller batch.
+        cuts = probe.recipe.method and self._data.form.sliceable
+        self._fewest, self._least = _FEWEST if cuts else self._rows * parts, least
         self._urgent = urgent or bool(self._state.monitors)
         self._usable = True
+        self.limit = math.inf
+        subsets.by_user.setdefault(settings.name, []).append(self)
         if (source := self._source) is None:
             self._state.card.omit(
                 "There is no held-out data, so the figures that need it are left out. To get them, give the fit a "
                 "validation loader, or pass `heldout=`."
             )
-        else:
-            source.reserve(self._count)
-        self._expected = self.size or self._count
+        elif isinstance(source, LoaderSamples):
+            source.look()
+        if self._rigid:
+            self.reserve()
+            self.check()
+
+    def reserve(self) -> None:
+        """Have samples kept for it, at the present `limit`."""
+        if source := self._source:
+            source.reserve(self._count, fixed=bool(self._given))
+
+    def check(self) -> None:
+        """Read the sample now if a fault in it is an error, or if the budget has no say in it."""
+        if self._rigid or self._loader is not None:
+            _ = self.parts
+
+    @property
+    def _count(self) -> int:
+        if self._given or (source := self._source) is None:
+            return self._asked
+        paid = math.inf if self._rigid else max(self.limit, self._least) / source.weight
+        most = min(paid, source.fitting(self._parts))
+        most = most // self._rows * self._rows if self._rows <= most < math.inf and most != self._least else most
+        return int(min(self._asked, max(most, self._fewest / source.weight, 2 * self._parts)))
+
+    @property
+    def _population(self) -> float:
+        source, data = self._source, self._data
+        if isinstance(source, LoaderSamples):
+            return source.known_size * (1 if source.indices is not None else self._state.ranks.size)
+        return data.updates_per_epoch * data.update_size
+
+    @property
+    def shrunk(self) -> bool:
+        """Whether the budget or the memory has made it smaller than it would be."""
+        return self._count < min(self._asked, max(self._state.ranks.gather(self._population)))
+
+    @property
+    def full_size(self) -> int:
+        """The `limit` from which the budget no longer cuts it."""
+        source = self._source
+        return 0 if source is None or self._rigid else math.ceil(self._asked * source.weight)
 
     @property
     def _source(self) -> Source | None:
@@ -93,12 +159,30 @@ class Sample:
             return []
         if isinstance(source, LoaderSamples) and (self._urgent or self._state.phase is Phase.FINAL):
             source.stop_waiting()
-        key = id(self._loader), self._role, self._probe, self._count, self._parts
+        if isinstance(source, LoaderSamples):
+            source.look()
+        key = id(self._loader), self._role, self._probe, self._parts, self._count
         if selected.get(key, (None,))[:2] != (source, source.version):
-            selected[key] = source, source.version, self._select(source)
+            selected[key] = source, source.version, self._part_of_a_larger(source, key) or self._select(source)
         parts = selected[key][2]
         self._describe(source, parts)
         return [] if self._role == "heldout" and self._data.leaks.found(source) else list(map(list, parts))
+
+    def _part_of_a_larger(self, source: Source, key: tuple[Any, ...]) -> Parts:
+        """Return the first batches of a larger subset. Forget the smaller ones, which can share the next."""
+        selected, count = self._subsets.selected, key[-1]
+        if self._given or not isinstance(source, LoaderSamples):
+            return []
+        for other, (owner, version, parts) in list(selected.items()):
+            if other[:-1] != key[:-1]:
+                continue
+            if (owner, version) != (source, source.version) or (other[-1] < count and not self._rigid):
+                del selected[other]
+            elif other[-1] > count and self._parts == len(parts) == 1:
+                totals = list(itertools.accumulate(piece.total for piece in parts[0]))
+                if count in totals or totals[-1] < count:
+                    return [parts[0][: bisect.bisect_left(totals, count) + 1]]
+        return []
 
     @property
     def pieces(self) -> list[Piece]:
@@ -111,19 +195,45 @@ class Sample:
         return sum(map(count_of, self.parts))
 
     @property
+    def _expected(self) -> float:
+        """Its size once it is full, in training batches."""
+        source = self._source if self.possible else None
+        return min(self._count, self._population) * source.weight / self._rows if source else 0.0
+
+    @property
     def batches(self) -> int:
         """How many batches it is expected to have once it is full."""
-        data = self._data
-        rows = data.form.rows * self._state.ranks.size
-        expected = min(
-            self._expected, data.updates_per_epoch * data.update_size if self._source is data.train else math.inf
-        )
-        return math.ceil(expected / rows) if self.possible else 0
+        return math.ceil(self._expected)
 
     @property
     def steps(self) -> float:
-        """That size, in updates."""
-        return self.batches / self._state.trainer.accumulate_grad_batches
+        """A pass over it, as a multiple of a pass over one update's batches."""
+        prices = self._subsets.prices
+        calls = (self.batches - self._expected) * prices.call / prices.forward
+        return self._expected / self._state.trainer.accumulate_grad_batches + calls
+
+    @property
+    def loading_cost(self) -> float:
+        """What reading it and trying the step on it cost, in training steps."""
+        if not isinstance(source := self._source, LoaderSamples):
+            return 0.0
+        prices, samples = self._subsets.prices, min(self._count, self._population) / self._state.ranks.size
+        tried = self.steps * (1 if self._parts > 1 else min(1, 2 / max(self.batches, 1)))
+        seconds = source.seconds[0] + samples * source.seconds[1] + 0.3e-3 * self.batches
+        return prices.sandbox + tried * prices.forward + 4 * prices.call + seconds * prices.second
+
+    @property
+    def upkeep(self) -> tuple[Source | None, float]:
+        """Its source, and what a measurement pays on average for that to follow the data from epoch to epoch."""
+        source, data, seconds = self._source, self._data, 0.0
+        planned = planned_steps(self._state.trainer) or sys.maxsize
+        if isinstance(source, LoaderSamples) and source.indices:
+            seconds = source.seconds[0] + source.loader.batch_sampler.batch_size * source.seconds[1]
+        elif source is data.train:  # a reservoir copies some three times what it keeps
+            rows = min(3 * self._count, self._population, planned * data.update_size) / self._state.ranks.size
+            seconds = rows * (0.6e-9 * source.row_bytes + 60e-6 / data.form.rows)
+        epochs = max(planned / data.updates_per_epoch, source is data.train)
+        return source, min(1, epochs / POINTS) * seconds * self._subsets.prices.second
 
     def _select(self, source: Source) -> Parts:
         if not isinstance(source, LoaderSamples):

@@ -21,12 +21,14 @@ class Settings:
     Args:
         every_n_steps: measure where `(step + 1) % every_n_steps == 0`. By default measurements are spaced to keep
             within `budget`.
-        budget: the share of training, counted in passes, that the callbacks without `every_n_steps` may add together.
+        budget: the share of the fit's time that the callbacks without `every_n_steps` may add together. About 3 s
+            are allowed in any fit.
         heldout: a loader of data that training never sees. The default, also written "val", is the first validation
             loader.
         heldout_samples: how many held-out samples a measurement uses.
         train_data: a loader of the training set without augmentation. The default is batches that were trained on.
         train_samples: how many training samples a measurement uses.
+        sample_memory: the megabytes of host memory that all kept samples may take, where their size is left open.
         loss_fn: `loss_fn(module, batch)` gives per-sample losses of shape (B,), whose mean is the training loss. With
             several optimizers, a list of one for each. The default is the module's `per_sample_loss(batch)` if it has
             one, else what its `training_step` computes.
@@ -53,6 +55,7 @@ class Settings:
         heldout_samples: int | None = None,
         train_data: Any = None,
         train_samples: int | None = None,
+        sample_memory: float = 512,
         loss_fn: Callable[..., Any] | list[Callable[..., Any]] | None = None,
         seed: int = 0,
         figures: bool = True,
@@ -63,6 +66,7 @@ class Settings:
         self.heldout_samples = checks.optional_count("heldout_samples", heldout_samples, least=2)
         self.train_data = _loader("train_data", train_data)
         self.train_samples = checks.optional_count("train_samples", train_samples)
+        self.sample_memory = checks.number("sample_memory", sample_memory)
         functions = loss_fn if isinstance(loss_fn, Sequence) else [loss_fn]
         if loss_fn is not None and not (functions and all(map(callable, functions))):
             raise TypeError(f"`loss_fn` must be a function `loss_fn(module, batch)`, but got {loss_fn!r:.80}.")

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure as Plot
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_vp.core.budget import Credit
 from lightning_vp.core.randomness import borrowed_global_streams, seed_for
 from lightning_vp.core.schedules.base import Update
 from lightning_vp.core.space import default_sigma
@@ -19,19 +20,19 @@ from lightning_vp.engine.capture import Capture
 from lightning_vp.engine.context import Context, Notes
 from lightning_vp.engine.data import FitData
 from lightning_vp.engine.idle import Backlog
+from lightning_vp.engine.length import planned_steps
 from lightning_vp.engine.meter import Definition
 from lightning_vp.engine.meters import Meters
 from lightning_vp.engine.moment import Moment
 from lightning_vp.engine.noises import Noises
-from lightning_vp.engine.plan import Plan, planned_steps, weight_traffic
+from lightning_vp.engine.plan import Entry, Plan, credit_for
+from lightning_vp.engine.prices import prices_of
 from lightning_vp.engine.probes import Probes
 from lightning_vp.engine.samples import Sample, Subsets
 from lightning_vp.engine.state import FitState
 from lightning_vp.probing.hessian import mean_product
 
 _UNPLANNED_UPDATES = 10_000
-#: The cost of a replay with the check for carried state, in training steps.
-_REPLAY_COST = 1.0
 #: Meters that observe every update rely on a replay this often.
 _REPLAY_PERIOD = 100
 
@@ -105,22 +106,34 @@ class Trajectory:
         return noises
 
     def _make_meters(self, moment: Moment) -> Plan:
-        state, subsets = self._state, Subsets(self._state, self._data, self.probes)
+        state, trainer, diagnostics = self._state, self._state.trainer, self._diagnostics
+        prices = prices_of(trainer, state.ranks, self._space, self.probes.work, self._data.form.items)
+        subsets = Subsets(state, self._data, self.probes, prices)
+        credit = partial(credit_for, state, prices, plots=all(x.figures for x in diagnostics.values()))
 
         def context_for(diagnostic: Definition) -> Context:
+            free = diagnostic.every_n_steps or diagnostic.name in state.monitors.at_rest | state.monitors.at_update
             return Context(
-                *(state.trainer, self._optimizer, self._index, self._space, state.ranks, self._data, state.needs),
-                *(self._notes, state.step, moment.pending, self._noises.unbroken if self._noises else ()),
+                *(trainer, self._optimizer, self._index, self._space, state.ranks, self._data, state.needs),
+                *(
+                    self._notes,
+                    prices,
+                    Credit(math.inf, math.inf) if free else credit(diagnostic.budget),
+                ),
+                *(state.step, moment.pending, self._noises.unbroken if self._noises else ()),
                 self.probes.of(diagnostic) if diagnostic.needs.probe else None,
                 partial(Sample, subsets, diagnostic),
             )
 
         self._meters.make(context_for, self._saved)
         self._saved = {}
-        costs = {name: meter.cost * weight_traffic(self._space) for name, meter in self._meters.items()}
-        if probing := [name for name in costs if self._diagnostics[name].needs.batches]:
-            costs[min(probing, key=costs.__getitem__)] += _REPLAY_COST  # the cheapest is measured whenever any is
-        return Plan(state, costs, [self._diagnostics[name] for name in costs])
+        entries = {name: Entry(diagnostics[name], x, subsets.by_user.get(name, ())) for name, x in self._meters.items()}
+        rows = self._data.form.rows * state.ranks.size
+        plan = Plan(state, entries, credit, *self.probes.check_costs(prices), rows)
+        for name, entry in entries.items():
+            for sample in entry.samples:
+                self._meters.attempt(name, sample.check)
+        return plan
 
     @property
     def outgrown(self) -> bool:
@@ -156,6 +169,13 @@ class Trajectory:
         """The next step at which a measurement is known to need samples."""
         names = [name for name in self._meters if self._diagnostics[name].needs.batches]
         return min(self._plan.next_step(names), self._planned or math.inf) if self._plan and names else math.inf
+
+    def gradient_so_far(self) -> Tensor | None:
+        """Return a copy of the gradient that has accumulated, if a meter that is due can use it."""
+        due = self._plan.reach(self._state.step) if self._plan else ()
+        wanted = any(self._diagnostics[name].needs.halfway for name in due)
+        usable = wanted and gradients.comes_in_halves(self._state.trainer)
+        return self._space.flatten([p.grad for p in self._space.parameters]) if usable else None
 
     def note_idle_update(self) -> None:
         """Account for an update of which nothing is needed."""
@@ -221,7 +241,7 @@ class Trajectory:
     def _measure(self, moment: Moment, names: Collection[str]) -> None:
         assert self._plan is not None
         if moment_names := self._meters.keys() & names:
-            moment.measured = True
+            moment.measured, moment.left_out = True, self._plan.left_out()
             if any(self._diagnostics[name].needs.batches for name in moment_names):
                 self._data.refresh(moment.epoch)
             moment.geometries = self._noises.geometries(moment.step) if self._noises else []
@@ -261,11 +281,11 @@ class Trajectory:
 
     def finish(self) -> None:
         """Measure the final weights, and let each diagnostic report what it held back."""
-        self.measure_at_rest()
+        assert self._plan is not None
+        self.measure_at_rest(self._plan.final())
         self._meters.tell("finish")
         self._notes.settle()
-        assert self._plan is not None
-        self._notes.fact("Cadence" + self.suffix, self._plan.describe(self._state.step - self._first_step))
+        self._notes.fact("Cadence" + self.suffix, self._plan.describe())
 
     def findings(self) -> list[tuple[int, str]]:
         """Return the meters' sentences, with their ranks."""

@@ -203,6 +203,16 @@ def volume(batch: Any) -> int:
     return sum(leaf.numel() if isinstance(leaf, Tensor) else leaf.size for leaf in leaves(batch).values())
 
 
+def size_in_bytes(batch: Any) -> int:
+    """Return the memory that a batch's arrays take."""
+    arrays = leaves(batch).values()
+    return sum(x.nbytes if isinstance(x, np.ndarray) else _stored(x).numel() * x.itemsize for x in arrays)
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
 def _shape(leaf: Any) -> Sequence[int]:
     if isinstance(leaf, Tensor) and leaf.is_nested:
         return ()

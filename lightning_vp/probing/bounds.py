@@ -1,6 +1,6 @@
 """Keeps a trial from sending an index out of range to the device. On CUDA that ends the process, caught or not."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -41,16 +41,17 @@ def _lookups(name: str, given: dict[str, Any]) -> Iterator[tuple[Tensor, int, bo
             axis += index.ndim if is_mask else 1
 
 
-def _check(name: str, given: dict[str, Any]) -> None:
+def _check(name: str, given: dict[str, Any], run: Callable[[], Any]) -> Any:
     for index, length, wraps in _lookups(name, given):
         for value in map(int, index.aminmax()) if index.numel() else ():
             if not -length * wraps <= value < length:
                 raise OutOfRange(f"index {value} is out of bounds for an axis of length {length}, in `{name}`")
+    return run()
 
 
 def checked() -> AbstractContextManager[Any]:
     """Return a context in which torch's indexing operators raise `OutOfRange`. Each waits for the device."""
-    return internals.BeforeEachOperator(_check)
+    return internals.AroundEachOperator(_check)
 
 
 def _integer_fields(piece: Piece) -> dict[batches.Path, Tensor]:

@@ -9,13 +9,16 @@ from torch import Tensor
 
 from lightning_vp.probing import bounds
 from lightning_vp.probing.passes import Passes
-from lightning_vp.probing.pieces import Piece
+from lightning_vp.probing.pieces import Piece, lined_up
 from lightning_vp.probing.terms import NotSeparable, Split
+from lightning_vp.probing.work import Work
 
 _TOLERANCE = 1e-3
 #: Steps keep a divisor above zero by adding a little to it.
 _DIVISOR_TOLERANCE = 0.02
 _LOOPED_SAMPLES = 16
+#: Where a pass takes more floating-point operations than this, the trials run on a few rows.
+_LARGE_PASS, _TRIED_ROWS = 5e8, 4
 
 
 def _close(a: Tensor, b: Tensor, scale: Tensor, tolerance: float = _TOLERANCE) -> bool:
@@ -38,8 +41,17 @@ def calibrate(passes: Passes, piece: Piece, supplied: bool) -> None:
     """Fill in `passes.recipe` from a few passes over a training batch. Raises if the loss cannot be run at all."""
     recipe, ranks = passes.recipe, passes.ranks
     recipe.summed = False
-    loss = passes.loss(piece).detach()
+    loss = _counted_loss(passes, piece)
     finite = all(ranks.gather(bool(loss.isfinite())))
+    assert recipe.work is not None
+    large, smallest = any(ranks.gather(recipe.work.forward.flops > _LARGE_PASS)), min(piece.sizes)
+    few = range(max(min(smallest // 2, _TRIED_ROWS if large else _LOOPED_SAMPLES), 1))
+    if finite and smallest > 1:
+        recipe.sliceable = recipe.sliceable and _obstacle(passes, partial(_check_cut, passes, piece, few, loss)) is None
+    if large and finite and recipe.sliceable and len(few) == _TRIED_ROWS:
+        part, few = lined_up([piece.taking(few)], ranks)[0], range(_TRIED_ROWS // 2)
+        piece = dataclasses.replace(part, key=piece.key)
+        loss = passes.loss(piece).detach()
 
     def without_graph() -> None:
         with torch.no_grad():
@@ -48,10 +60,6 @@ def calibrate(passes: Passes, piece: Piece, supplied: bool) -> None:
             raise NotSeparable
 
     recipe.needs_grad = _obstacle(passes, without_graph) is not None
-    smallest = min(piece.sizes)
-    few = range(max(min(smallest // 2, _LOOPED_SAMPLES), 1))
-    if finite and smallest > 1:
-        recipe.sliceable = recipe.sliceable and _obstacle(passes, partial(_check_cut, passes, piece, few, loss)) is None
     half = piece.taking(few) if recipe.sliceable else piece
     recipe.settled = finite
     if supplied:
@@ -62,6 +70,17 @@ def calibrate(passes: Passes, piece: Piece, supplied: bool) -> None:
         recipe.method, recipe.obstacle, recipe.settled = None, "", False
     else:
         _choose_method(passes, piece, half, loss)
+    recipe.trials += passes.rows / recipe.batch_size
+
+
+def _counted_loss(passes: Passes, piece: Piece) -> Tensor:
+    if passes.recipe.work is not None:
+        return passes.loss(piece).detach()
+    batch, work = passes.placed(piece), Work(state=passes.sandbox.extent)
+    with work.counting():
+        loss = passes.run(batch, piece)
+    passes.recipe.work = work
+    return loss.detach().double().mean()
 
 
 def _check_cut(passes: Passes, piece: Piece, few: range, loss: Tensor) -> None:

@@ -20,21 +20,26 @@ _DEFAULT_HOOKS = {"lightning_vp.engine.diagnostic"} | {
 }
 
 
-class BeforeEachOperator(TorchDispatchMode):
-    """Shows `inspect` the name and the named arguments of each of torch's own operators before it runs."""
+class AroundEachOperator(TorchDispatchMode):
+    """Hands `around` the name and the named arguments of each of torch's own operators, and a function that runs it."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, inspect: Callable[[str, dict[str, Any]], None]) -> None:
+    def __init__(self, around: Callable[[str, dict[str, Any], Callable[[], Any]], Any]) -> None:
         super().__init__()
-        self._inspect = inspect
+        self._around = around
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "aten" and not types:
-            names = (argument.name for argument in func._schema.arguments)
-            self._inspect(func._schema.name.removeprefix("aten::"), dict(zip(names, args, strict=False)) | kwargs)
-        return func(*args, **kwargs)
+        if func.namespace != "aten" or types:
+            return func(*args, **kwargs)
+        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        return self._around(func._schema.name.removeprefix("aten::"), given, lambda: func(*args, **kwargs))
+
+
+def share_memory(a: Tensor, b: Tensor) -> bool:
+    """Say whether one tensor is a view of the other's memory."""
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def class_names(instance: object) -> set[str]:
@@ -162,6 +167,11 @@ def add_each(targets: Sequence[Tensor], terms: Sequence[Tensor], factor: float =
 def version_of(tensor: Tensor) -> float:
     """Return the count of in-place writes to `tensor`, or NaN if it keeps none."""
     return math.nan if tensor.is_inference() else tensor._version
+
+
+def own_tables(module: nn.Module) -> list[Any]:
+    """Return the dicts that hold a module's own parameters and buffers."""
+    return [vars(module).get(name) for name in ("_parameters", "_buffers")]
 
 
 def buffer_slots(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor]]:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -62,11 +63,56 @@ class LoaderSamples(Source):
         self._pool: Piece | list[Piece] | None = None
         self._impatient: bool | None = None
         self._error: Exception | None = None
+        # The bytes and the numbers in a sample: as this process has seen them, and as all have agreed on them.
+        self._seen: tuple[float, float] | None = None
+        self._row: tuple[float, float] | None = None
+        self._rows_an_item, self._capped = 1.0, False
 
-    def reserve(self, count: int) -> None:
-        if count > self.wanted:
+    def reserve(self, count: int, fixed: bool) -> None:
+        if count > self.wanted or (fixed and count > self.fixed and self._capped):
             self._pool, self._impatient, self.version = None, None, self.version + 1
-        super().reserve(count)
+        super().reserve(count, fixed)
+
+    @property
+    def row_bytes(self) -> float:
+        return self._row[0] if self._row else super().row_bytes
+
+    @property
+    def weight(self) -> float:
+        weight = self._row[1] * self._form.rows / max(self._form.volume, 1) if self._row else 1.0
+        return weight if weight > 2 else 1.0
+
+    @property
+    def known_size(self) -> float:
+        """How many samples there are to draw from on this process, or infinity."""
+        if self.indices is not None or self._pool is None:
+            return math.inf if self.indices is None else len(self.indices) * self._rows_an_item
+        return self._pool.rows if isinstance(self._pool, Piece) else sum(piece.rows for piece in self._pool)
+
+    def fitting(self, parts: int) -> float:
+        # A stream's reservoir holds its rows several times over while it merges them, beside the sample in use.
+        share = (2 / 3 if parts == 1 else 1 / 3) if self.indices is not None else 1 / 8
+        return share * self.room / self.row_bytes * self._ranks.size
+
+    def _note_rows(self, batch: Any, rows: int) -> tuple[float, float]:
+        return max(batches.size_in_bytes(batch) / max(rows, 1), 1), batches.volume(batch) / max(rows, 1)
+
+    def look(self) -> None:
+        """Find out how large its samples are, on all processes. An error is left for `select` to meet."""
+        row = self._seen
+        if self._row is None and self.indices:
+            with suppress(Exception):
+                own_size = min(self.loader.batch_sampler.batch_size, len(self.indices))
+                rows = batches.RowCounter(self._example, own_size).rows
+                row, self._rows_an_item = self._note_rows(self._example, rows), rows / own_size
+        if self._row is None:
+            self._row = max(filter(None, self._ranks.gather(row)), default=None)
+
+    def _new_reservoir(self, batch: Any, rows: int) -> RowReservoir:
+        self._seen = self._note_rows(batch, rows)
+        fitting = max(self.room / 8 / self._seen[0], self.fixed, 2)
+        self._capped = fitting < self.wanted
+        return RowReservoir(int(min(self.wanted, fitting)), self._seed, self._form.sliceable, not self._capped)
 
     def read(self, groups: Sequence[Sequence[int]] | None = None, seed: int = 0) -> Any:
         """Yield the loader's batches from its start, or one for each group of indices."""
@@ -80,9 +126,9 @@ class LoaderSamples(Source):
     def offer(self, batch: Any, again: bool) -> None:
         """Consider a batch of the validation loop. An error is kept for whoever asks for the sample."""
         if (again or self._pool is None) and self.indices is None and self._error is None:
-            self._reservoir = self._reservoir or RowReservoir(self.wanted, self._seed, self._form.sliceable)
             try:
                 rows = self._form.count(batch)
+                self._reservoir = self._reservoir or self._new_reservoir(batch, rows)
                 self._reservoir.offer(rows, lambda: Piece.placed_by_trainer(batch, rows))
             except Exception as error:
                 self._error = error
@@ -98,14 +144,15 @@ class LoaderSamples(Source):
             self._impatient, self.version = True, self.version + 1
 
     def _scan(self) -> Piece | list[Piece]:
-        reservoir, count = RowReservoir(self.wanted, self._seed, self._form.sliceable), None
+        reservoir, count = None, None
         for number, batch in enumerate(self.read(), start=1):
             count = count or batches.RowCounter(batch, loaders.nominal_batch_size(loaders.loaders_in(self.loader)[0]))
             piece = Piece(batch, count(batch), count(batch), placed=False)
+            reservoir = reservoir or self._new_reservoir(batch, piece.rows)
             reservoir.offer(piece.rows, lambda: piece)  # noqa: B023
             if reservoir.passed >= max(SCAN, self.wanted) or number >= self.limit:
                 break
-        return reservoir.result()
+        return reservoir.result() if reservoir else []
 
     def select(self, count: int, parts: int) -> Parts:
         if self._error is not None:
@@ -129,7 +176,9 @@ class LoaderSamples(Source):
         shared = all(mark == marks[0] for mark in marks)
         if isinstance(pool, Piece) and all(mixed for mixed, _ in marks):
             size = min(ranks.gather(pool.rows))
-            return self._laid_out(range(size), count, self._form.rows, parts, shared, lambda g: map(pool.taking, g))
+            self.look()
+            rows = max(int(self._form.rows / self.weight), 1)
+            return self._laid_out(range(size), count, rows, parts, shared, lambda g: map(pool.taking, g))
         whole = [pool] if isinstance(pool, Piece) else pool
         if shared:  # each process takes one of a round of batches with equal rows, or else a filler
             rounds = [
@@ -151,6 +200,13 @@ class LoaderSamples(Source):
     def _example(self) -> Any:
         """A batch of the loader's own size."""
         return self._first_batch()
+
+    @cached_property
+    def seconds(self) -> tuple[float, float]:
+        """What one reading and one sample are taken to cost. Decoding is priced by the bytes that it gives."""
+        if self.indices is None or loaders.is_inert(self.loader.dataset):
+            return 0.0, 15e-6 + 2e-9 * self.row_bytes
+        return 0.05 * (1 + self.loader.num_workers), (60e-6 + 12e-9 * self.row_bytes) / max(self.loader.num_workers, 1)
 
     def refresh(self) -> None:
         """Have the subsets loaded again if the data set gives other samples than it did."""
@@ -197,6 +253,8 @@ class LoaderSamples(Source):
                     return self._laid_out(order, count, form.items, parts, shared, load)
             except Exception:
                 pass
+        if larger and parts > 1:  # validation itself keeps no graph
+            own_size = min(own_size, max(int(form.items / self.weight), 2))
         return self._laid_out(order, count, own_size, parts, shared, load)
 
     def _laid_out(

@@ -86,12 +86,12 @@ def shared_share(loader: Any, indices: Sequence[int], other: Any, others: Sequen
     return torch.isin(*(torch.as_tensor(rows) for _, rows in sides)).double().mean().item()
 
 
-def _is_inert(dataset: Any) -> bool:
+def is_inert(dataset: Any) -> bool:
     """Say whether reading a data set runs none of the user's code."""
     if type(dataset) is Subset:
-        return _is_inert(dataset.dataset)
+        return is_inert(dataset.dataset)
     if type(dataset) is data.ConcatDataset:
-        return all(map(_is_inert, dataset.datasets))
+        return all(map(is_inert, dataset.datasets))
     return type(dataset) in (data.TensorDataset, list, tuple, torch.Tensor)
 
 
@@ -120,7 +120,7 @@ def _runs_no_code_here(loader: Any) -> bool:
     if loader.generator or getattr(sampler, "generator", None):
         return False
     order_is_safe = is_stream(loader) or isinstance(loader.batch_sampler, list) or known_indices(loader) is not None
-    inert = _is_inert(loader.dataset) and loader.collate_fn in (data.default_collate, data.default_convert)
+    inert = is_inert(loader.dataset) and loader.collate_fn in (data.default_collate, data.default_convert)
     return order_is_safe and (loader.num_workers > 0 or inert)
 
 
@@ -145,7 +145,8 @@ def _batches(loader: Any, seed: int, device: torch.device, own_generators: bool)
         if batch is _END:
             return
         if batch is not None:
-            yield batches.clone(batch)  # a view would bring its whole data set along, and a worker's its descriptor
+            # A view would bring its whole data set along, and a worker's its descriptor.
+            yield batches.clone(batch, device=torch.device("cpu"))
 
 
 def read(

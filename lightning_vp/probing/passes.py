@@ -20,6 +20,7 @@ from lightning_vp.probing import batches, bounds, environment, internals
 from lightning_vp.probing.pieces import Piece, count_of
 from lightning_vp.probing.sandbox import Mode, Sandbox, Subject
 from lightning_vp.probing.terms import NotSeparable, Split, TermRecorder
+from lightning_vp.probing.work import Work
 
 LossFunction = Callable[[Any, Any], Tensor]
 
@@ -35,6 +36,8 @@ class Recipe:
         sliceable: whether the step runs on part of a batch.
         needs_grad: whether the step needs autograd even for its value.
         direct: whether the loss is one reduction, so that it can be split without a graph.
+        work: what a pass over a full batch takes, once that has been counted.
+        trials: what the trials so far have taken, in such passes.
         settled: whether the trial could have shown a wrong split. Equal losses, as at some initialisations, cannot.
     """
 
@@ -47,6 +50,8 @@ class Recipe:
     needs_grad: bool = False
     direct: bool = False
     settled: bool = False
+    work: Work | None = None
+    trials: float = 0.0
 
     @property
     def splits(self) -> bool:
@@ -105,6 +110,7 @@ class Passes:
 
     Attributes:
         lossless: the keys of the pieces for which the step returned None. Their loss is NaN.
+        rows: how many it has run the step on.
         wary: whether the step's indices are checked before they reach the device, as for a batch of an untried kind.
     """
 
@@ -115,6 +121,7 @@ class Passes:
         self._subject, self._seed, self._on_pass = subject, seed, on_pass
         self.lossless: set[object] = set()
         self.wary = False
+        self.rows = 0
 
     def placed(self, piece: Piece, offset: Tensor | None = None, sign: float = 1.0) -> Any:
         """Rewind the sandbox to the weights W + sign·offset, and return a copy of the piece's batch on the device."""
@@ -136,7 +143,7 @@ class Passes:
 
     def run(self, batch: Any, piece: Piece) -> Tensor:
         """Return what the step or the supplied loss makes of the piece's placed batch."""
-        subject = self._subject
+        subject, self.rows = self._subject, self.rows + piece.rows
         index = (subject.stage.batch_index or 0) if piece.index is None else piece.index
         roll_calls = self.ranks.size > 1 and not self.space.sharded
         with (

@@ -17,16 +17,18 @@ import threading
 import types
 import weakref
 from array import array
-from collections import ChainMap, UserDict, UserList, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_vp.probing import internals
 from lightning_vp.probing.generators import GENERATORS
 
 ATOMS = (
@@ -67,6 +69,9 @@ _IMPLIED = dict.fromkeys(
 )
 #: Outside the module, longer containers are the samples themselves. They are saved, and their items are not.
 _LONGEST_SEARCHED = 10_000
+_STORES = (list, deque, dict, OrderedDict, defaultdict)
+#: A shorter container of data is searched like any other. Of a longer one, so many items at each end are looked at.
+_SHORTEST_STORE, _INSPECTED = 256, 16
 #: Outside the module, larger arrays are the data too. They are guarded and not copied.
 _LARGEST_COPIED = 64 << 20
 
@@ -132,6 +137,27 @@ def is_installed(path: str | None) -> bool:
     return path is not None and path.startswith(_INSTALLED)
 
 
+def _is_data(item: Any, depth: int = 3) -> bool:
+    """Say whether an item holds nothing that a probe must find: no module, trained tensor, function or the like."""
+    if isinstance(item, Tensor):
+        return not (item.requires_grad or isinstance(item, nn.Parameter))
+    if item is None or isinstance(item, int | float | str | bytes) or hasattr(item, "__array__"):
+        return True
+    held = item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else None
+    if held is None and hasattr(item, "__dict__") and not callable(item):
+        held = vars(item).values()
+    return held is not None and depth > 0 and all(_is_data(x, depth - 1) for x in islice(held, _INSPECTED))
+
+
+def _is_store(container: Any) -> bool:
+    """Say whether a container is long, and its first and last items are data that could be changed in place."""
+    if type(container) not in _STORES or len(container) < _SHORTEST_STORE:
+        return False
+    items = container.values() if isinstance(container, dict) else container
+    ends = [*islice(items, _INSPECTED), *islice(reversed(items), _INSPECTED)]
+    return all(map(_is_data, ends)) and not all(isinstance(x, int | float | str | None) for x in ends)
+
+
 @dataclass(frozen=True)
 class Binding:
     """One name in a dict, a class, a closure or an object with slots, where its neighbours are not ours to touch."""
@@ -163,6 +189,7 @@ class Reach:
 
     Attributes:
         containers: dicts, lists, sets and deques, with the `__dict__` of each object.
+        stores: by id, the long containers of data among those, whose items have not been searched.
         outside: the objects of which only some names are followed.
         tables: data frames and the like, which can only be copied whole.
         writers: files and loggers.
@@ -177,6 +204,8 @@ class Reach:
         self.arrays: list[np.ndarray] = []
         self.generators: list[Any] = []
         self.containers: list[Any] = []
+        self.stores: dict[int, Any] = {}
+        self._pinned: set[int] = set()
         self.outside: list[Any] = []
         self.bindings: list[Binding] = []
         self.tables: list[Any] = []
@@ -220,10 +249,25 @@ class Reach:
 
     def _container(self, container: Any) -> Iterable[object]:
         self.containers.append(container)
-        items = self._frozen(container.values() if isinstance(container, dict) else container)
+        if id(container) not in self._pinned and _is_store(container):
+            self.stores[id(container)] = container
+            return ()
+        items = self._items(container.values() if isinstance(container, dict) else container)
+        items = items if isinstance(container, dict | list) else self._pin(items)
         return items if type(container) in (dict, list) else [*items, getattr(container, "__dict__", None) or None]
 
+    def _pin(self, held: Iterable[Any]) -> Iterable[object]:
+        """Have these searched however long they are, since no stand-in can be put in their place."""
+        for item in held:
+            self._pinned.add(id(item))
+            if self.stores.pop(id(item), None) is not None:
+                del self._seen[id(item)]
+            yield item
+
     def _frozen(self, items: Collection[object]) -> Iterable[object]:
+        return self._pin(self._items(items))
+
+    def _items(self, items: Collection[object]) -> Iterable[object]:
         if len(items) > _LONGEST_SEARCHED and (
             self._outside or all(issubclass(t, ATOMS) for t in set(map(type, items)))
         ):
@@ -241,7 +285,7 @@ class Reach:
 
     def _wrapper(self, wrapper: Any) -> Iterable[object]:
         parts = ("__self__", "__func__", "func", "args", "keywords", "fget", "fset")
-        return [getattr(wrapper, part, None) for part in parts]
+        return self._pin(getattr(wrapper, part, None) for part in parts)
 
     def _function(self, function: types.FunctionType) -> Iterable[object]:
         if not self._outside:  # what it refers to is not the module's own
@@ -285,7 +329,7 @@ class Reach:
         self.modules.append(module)
         scripted = isinstance(module, torch.jit.ScriptModule)  # which keeps these outside Python
         held = [*module.children(), *module.parameters(False), *module.buffers(False)] if scripted else []
-        return [*self._attributes(module), *held]
+        return [*self._attributes(module), *self._pin(internals.own_tables(module)), *held]
 
     def _object(self, item: object) -> Iterable[object]:
         if _is_shared(item):

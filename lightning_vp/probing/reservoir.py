@@ -23,26 +23,42 @@ class BatchReservoir:
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
         self._keys: list[float] = []
+        self._bar, self._bytes = 1.0, 0
         self.pieces: list[Piece] = []
 
     def draw(self, capacity: float) -> float | None:
         """Return the next batch's key if it is to be kept. Only then need it be copied."""
         key = self._random.random()
-        return key if len(self._keys) < capacity or key < self._keys[-1] else None
+        return key if key < self._bar and (len(self._keys) < capacity or key < self._keys[-1]) else None
 
     def add(self, key: float, piece: Piece, capacity: float) -> None:
         """Keep a batch under the key that it drew."""
         place = bisect.bisect(self._keys, key)
         self._keys.insert(place, key)
         self.pieces.insert(place, piece)
-        if len(self._keys) > capacity:
-            del self._keys[int(capacity) :], self.pieces[int(capacity) :]
+        self._bytes += batches.size_in_bytes(piece.data)
+        while len(self._keys) > capacity:
+            self._drop_last()
+
+    def trim(self, room: float, rows: float) -> None:
+        """Drop batches until the rest take `room` bytes, but keep one, and at least so many `rows`."""
+        while self._bytes > room and sum(piece.rows for piece in self.pieces[:-1]) >= max(rows, 1):
+            self._bar = self._drop_last()
+
+    def _drop_last(self) -> float:
+        self._bytes -= batches.size_in_bytes(self.pieces.pop().data)
+        return self._keys.pop()
 
 
 class RowReservoir:
-    """Keeps random rows, since held-out data is often sorted, or whole batches where those cannot be mixed."""
+    """Keeps random rows, since held-out data is often sorted, or whole batches where those cannot be mixed.
 
-    def __init__(self, count: int, seed: int, mixes: bool) -> None:
+    Args:
+        spare: whether there is room for two batches more, in case some are short.
+    """
+
+    def __init__(self, count: int, seed: int, mixes: bool, spare: bool) -> None:
+        self._spare = spare
         self._count, self._generator = count, generator_for(seed, "rows")
         self._whole, self._capacity = BatchReservoir(seed), math.inf
         self._rows: list[tuple[Piece, Tensor]] | None = [] if mixes else None
@@ -54,7 +70,7 @@ class RowReservoir:
         if not rows:
             return
         if not self.passed:
-            self._capacity = math.ceil(self._count / rows) + 2
+            self._capacity = math.ceil(self._count / rows) + 2 * (self._count > 8 * rows or self._spare)
         self.passed += rows
         if (key := self._whole.draw(self._capacity)) is not None:
             self._whole.add(key, borrowed().on_host(), self._capacity)

@@ -19,6 +19,7 @@ from lightning_vp.core.space import ParameterSpace, storage_of
 from lightning_vp.probing import environment, internals, observers
 from lightning_vp.probing.snapshot import SavedBuffers, Snapshot, has_values, load, same_bits
 from lightning_vp.probing.stage import Stage
+from lightning_vp.probing.stores import stand_in_for
 from lightning_vp.probing.withheld import Withheld
 
 #: "train" keeps each submodule's mode as it is. "eval leaves" is for models that return a loss only when training.
@@ -63,7 +64,7 @@ class Sandbox:
         self._snapshot = self._start = subject.stage.snapshot(
             subject.module, subject.loss_fn, self._space.parameters, *replaced
         )
-        self._modules = self._snapshot.reach.modules
+        self._modules, self.extent = self._snapshot.reach.modules, self._snapshot.extent
         self._sharded = [module for module in self._modules if self._space.sharded and hasattr(module, "reshard")]
         self._evaluated: list[nn.Module] = []
         self._passes = 0
@@ -138,6 +139,8 @@ class Sandbox:
             if isinstance(array, np.ndarray):
                 stand_ins[id(array)] = view = array.view()
                 view.flags.writeable = False
+        self._stores = [stand_in_for(store) for store in reach.stores.values()]
+        stand_ins |= zip(reach.stores, self._stores, strict=True)
         self._counters = [stand_in for stand_in in stand_ins.values() if isinstance(stand_in, _Counter)]
         return stand_ins
 
@@ -178,6 +181,8 @@ class Sandbox:
                 twin.data.copy_(original.data)
         for counter in self._counters:
             counter.rewind()
+        for store in self._stores:
+            store.rewind()
         seed_global_streams(seed, self._space.device)
         self._snapshot.generators.seed(seed)
         if not self._stands_at(offset, sign):
@@ -191,7 +196,7 @@ class Sandbox:
 
     def was_written(self) -> bool:
         """Say whether the last pass left anything for the next to find, were there no `rewind` between them."""
-        return self._start.changed()
+        return self._start.changed() or any(store.touched for store in self._stores)
 
     def check_modes(self) -> None:
         """Raise if the last pass put a module back into training mode, which it can do only by setting the flag."""

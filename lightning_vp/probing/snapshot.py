@@ -4,8 +4,9 @@ import copy
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -78,20 +79,29 @@ def _same(items: Collection[Any], saved: Collection[Any]) -> bool:
 class Structure:
     """Which object every container and every name held, at one time."""
 
-    def __init__(self, reach: Reach) -> None:
+    def __init__(self, reach: Reach, stores: bool = True) -> None:
+        self._stores = reach.stores
         self._empty = [container for container in reach.containers if not container]
-        filled = list(filter(None, reach.containers))
+        filled = [x for x in reach.containers if x and (stores or id(x) not in reach.stores)]
         self._dicts = [(x, dict(x.items())) for x in filled if isinstance(x, dict)]
         self._sequences = [(x, list(x)) for x in filled if not isinstance(x, dict)]
+        # Most passes change nothing, which one sweep over all containers shows far sooner than a look at each.
+        self._filled, self._mappings = filled, [x for x, _ in self._dicts]
+        self._lengths, self._contents = list(map(len, filled)), list(self._sweep())
         self._keys = [(vars(item), set(vars(item))) for item in reach.outside]
         self._bindings = [(binding, binding.get()) for binding in reach.bindings]
+
+    def _sweep(self) -> Iterator[object]:
+        return chain.from_iterable(chain(self._filled, map(dict.values, self._mappings)))
 
     def held(self) -> Iterator[object]:
         """Yield what the containers that have changed since then held."""
         for container, saved in self._dicts:
-            yield from () if _same(container.values(), saved.values()) else saved.values()
+            yield from (
+                () if id(container) in self._stores or _same(container.values(), saved.values()) else saved.values()
+            )
         for container, items in self._sequences:
-            yield from () if _same(container, items) else items
+            yield from () if id(container) in self._stores or _same(container, items) else items
         yield from (value for binding, value in self._bindings if binding.get() is not value)
 
     def changed(self) -> bool:
@@ -102,10 +112,11 @@ class Structure:
         """Put everything back, touching only what differs. Without `additions`, the Trainer's new attributes stay."""
         for container in filter(None, self._empty):
             container.clear()
-        for container, saved in self._dicts:
+        intact = list(map(len, self._filled)) == self._lengths and all(map(is_, self._sweep(), self._contents))
+        for container, saved in () if intact else self._dicts:
             if not (_same(container, saved) and _same(container.values(), saved.values())):
                 _restore_dict(container, saved)
-        for container, items in self._sequences:
+        for container, items in () if intact else self._sequences:
             if not _same(container, items):
                 container.clear()
                 (container.update if isinstance(container, set) else container.extend)(items)
@@ -137,6 +148,14 @@ def _mark(item: Any) -> object:
     return [(id(value), len(value) if isinstance(value, sized) else 0) for value in vars(item).values()]
 
 
+class Extent(NamedTuple):
+    """How many containers and arrays a snapshot has saved, and the numbers in those arrays."""
+
+    containers: int = 0
+    arrays: int = 0
+    numbers: int = 0
+
+
 class Snapshot:
     """The state that code starting in the methods `entries` can reach from `roots`.
 
@@ -150,18 +169,20 @@ class Snapshot:
         self.generators = SavedGenerators(reach.generators)
         tensors = [tensor for tensor in reach.tensors if id(tensor) not in unsaved and has_values(tensor)]
         self._values: list[_SavedTensor | _SavedArray] = [*map(_SavedTensor, tensors), *map(_SavedArray, reach.arrays)]
+        numbers = sum(x.numel() for x in tensors) + sum(x.size for x in reach.arrays)
+        self.extent = Extent(len(reach.containers), len(self._values), numbers)
         self._marks = [(item, _mark(item)) for item in reach.guarded]
 
     def from_now(self) -> "Snapshot":
-        """Return a snapshot that has the same values, and the structure as it now stands."""
+        """Return a snapshot that has the same values, and the structure as it now stands, without the stores."""
         later = copy.copy(self)
-        later.structure = Structure(self.reach)
+        later.structure = Structure(self.reach, stores=False)
         return later
 
     def replace(self, stand_ins: dict[int, Any]) -> None:
         """Put stand-ins, given by the id of the original, in every attribute, entry and variable that holds one."""
         for container in filter(None, self.reach.containers if stand_ins else ()):
-            if isinstance(container, dict | list):
+            if isinstance(container, dict | list) and id(container) not in self.reach.stores:
                 for key, value in list(container.items() if isinstance(container, dict) else enumerate(container)):
                     if id(value) in stand_ins:
                         container[key] = stand_ins[id(value)]

@@ -4,6 +4,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from lightning_vp.probing.reservoir import BatchReservoir
 
 #: The contents of training's first rows are noted up to either limit, which bounds the time and the memory.
 _NOTED_BATCHES, _NOTED_ROWS = 5_000, 1_000_000
+#: Batches of fewer bytes are noted several at a time, since the calls would cost more than the work.
+_SMALL_BATCH, _NOTED_TOGETHER = 2**17, 32
 
 Parts = list[list[Piece]]
 
@@ -29,6 +32,7 @@ class BatchForm:
         items: how many items of the data set make a full batch.
         rows: the rows in a full batch.
         volume: the numbers that it holds.
+        size: their bytes.
         paths: its fields.
         always_full: whether training drops a short batch, so that the step may not take one.
         sliceable: whether the step runs on any selection of rows.
@@ -38,6 +42,7 @@ class BatchForm:
     items: int
     rows: int
     volume: int
+    size: int
     paths: Collection[batches.Path]
     always_full: bool
     sliceable: bool
@@ -48,17 +53,33 @@ class Source(ABC):
 
     Attributes:
         wanted: the size of the largest subset that will be asked for.
+        fixed: the largest size that the user has set, which is kept whatever memory it takes.
+        room: the bytes that this process may keep for it.
         version: changes whenever a subset may have.
     """
 
     def __init__(self, form: BatchForm, ranks: Ranks, seed: int) -> None:
         self._form, self._ranks, self._seed = form, ranks, seed
-        self.wanted = 0
-        self.version = 0
+        self.wanted = self.fixed = self.version = 0
+        self.room = math.inf
 
-    def reserve(self, count: int) -> None:
+    def reserve(self, count: int, fixed: bool) -> None:
         """Say that a subset of this size will be asked for."""
-        self.wanted = max(self.wanted, count)
+        self.wanted, self.fixed = max(self.wanted, count), max(self.fixed, count * fixed)
+
+    @property
+    def row_bytes(self) -> float:
+        """The memory that one sample takes, as far as that is known."""
+        return max(self._form.size / self._form.rows, 1)
+
+    @property
+    def weight(self) -> float:
+        """How many training samples one of its samples is as large as, or 1 if it is not much larger."""
+        return 1.0
+
+    @abstractmethod
+    def fitting(self, parts: int) -> float:
+        """Return the most samples that a subset may have within `room`."""
 
     @abstractmethod
     def select(self, count: int, parts: int) -> Parts:
@@ -92,6 +113,7 @@ class TrainingBatches(Source):
         self._before: Piece | None = None
         self._capacity = math.inf
         self._by_row: list[Tensor] = []
+        self._small: list[tuple[Any, int]] = []
         self._by_batch: list[Tensor] = []
         self.watching = self.noting = True
         self.rows, self.noted_batches, self.noted_all, self.complete = 0, 0, False, False
@@ -99,7 +121,11 @@ class TrainingBatches(Source):
     @property
     def noted(self) -> list[Tensor]:
         """The fingerprints of the rows or, where a batch cannot be cut into rows, of the batches."""
+        self._note_small_batches()
         return self._by_row if self._form.sliceable else self._by_batch
+
+    def fitting(self, parts: int) -> float:
+        return self.room / 2 / self.row_bytes * self._ranks.size  # the next epoch's sample is gathered beside this one
 
     def stop(self) -> None:
         """Keep nothing more."""
@@ -119,11 +145,27 @@ class TrainingBatches(Source):
             self.noted_batches += 1
             most = min(_NOTED_BATCHES, _NOTED_ROWS / (self._form.rows * self._ranks.size))
             self.noting = self.noted_batches < most
-            if rows and self._form.sliceable:
+            if rows and self._form.sliceable and self._form.size < _SMALL_BATCH and math.isfinite(self._capacity):
+                self._small.append((batches.clone(batch), rows))
+                if len(self._small) == _NOTED_TOGETHER or not self.noting:
+                    self._note_small_batches()
+            elif rows and self._form.sliceable:
                 self._by_row.append(contents.fingerprint(batch, rows))
             if rows and (math.isinf(self._capacity) or not self._form.sliceable):  # the first update will tell
                 self._by_batch.append(contents.fingerprint(batch, None))
-        self._waiting = [] if key is None else [(key, Piece.placed_by_trainer(batch, rows).on_host())]
+        self._waiting = [] if key is None else [(key, self._copy(Piece.placed_by_trainer(batch, rows)))]
+
+    def _note_small_batches(self) -> None:
+        small, self._small = self._small, []
+        with suppress(ValueError):  # they may differ in shape
+            small = [(batches.concatenate(small), sum(rows for _, rows in small))] if len(small) > 2 else small
+        self._by_row += itertools.starmap(contents.fingerprint, small)
+
+    def _copy(self, piece: Piece) -> Piece:
+        """Return a batch on the host, or as much of it as there is room for."""
+        most = max(self.fitting(1) / 2, self.fixed) / self._ranks.size
+        cut = self._form.sliceable and math.isfinite(self._capacity) and piece.rows > most
+        return (piece.taking(range(max(int(most), 2))) if cut else piece).on_host()
 
     def earlier_batch(self, like: Piece) -> Piece | None:
         """Return a batch of the same size that was trained on, but not just before the current one."""
@@ -137,9 +179,12 @@ class TrainingBatches(Source):
         self._before = self._waiting[0][1] if self._waiting else None
         self._waiting = []
         if updated and self._filling is not None:
+            first = math.isinf(self._capacity)
             self._capacity = math.ceil(self.wanted / (self._form.rows * self._ranks.size)) + 2
             for key, piece in self._trained:
+                piece = self._copy(piece) if first else piece  # only now is it known whether a batch can be cut
                 self._filling.add(key, piece, self._capacity)
+                self._filling.trim(self.room / 2, self.fixed / self._ranks.size)
                 self.version += self._filling is self._reservoir
             self._trained = []
 

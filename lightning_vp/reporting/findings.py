@@ -8,6 +8,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
+from lightning_vp.core.estimate import student_quantile
 from lightning_vp.core.rate_function import RateFunction
 from lightning_vp.reporting.reading import Curve, band_tags
 
@@ -17,13 +18,19 @@ NOISE_SCALE = "vp_gradient/noise_scale"
 
 @dataclass(frozen=True)
 class Gap:
-    """The per-sample losses of one measurement: the held-out ones as their rate function, and the training ones."""
+    """The per-sample losses of one measurement: the held-out ones as their rate function, and the training ones.
+
+    Attributes:
+        comparable: whether the two come through the same pipeline, as far as is known.
+        tested: whether the budget paid for a test of their difference.
+    """
 
     step: int
     rate: RateFunction
     train: Tensor | None
     batch_size: int
     comparable: bool
+    tested: bool = True
 
 
 def _last(curves: Curves, tag: str, step: int | None = None) -> float | None:
@@ -36,6 +43,13 @@ def _rounded(value: float) -> str:
     return f"{float(format(value, '.2g')):,g}"
 
 
+def gap_error(heldout: Tensor, train: Tensor) -> float:
+    """Return the half-width of the gap's 95% interval. Student's factor is that of the smaller sample."""
+    degrees = min(len(heldout), len(train)) - 1
+    variance = sum(x.var().item() / len(x) for x in (heldout, train)) if degrees else math.inf
+    return student_quantile(max(degrees, 1)) * math.sqrt(variance)
+
+
 def memorisation(curves: Curves, gap: Gap) -> list[str]:
     """Say whether the training set's loss is abnormally low, and since when."""
     if gap.train is None or not gap.train.isfinite().all():
@@ -43,9 +57,7 @@ def memorisation(curves: Curves, gap: Gap) -> list[str]:
     if not gap.comparable:
         return ["Memorisation cannot be judged, since the training and held-out pipelines differ."]
     heldout, train = gap.rate.mean.item(), gap.train.mean().item()
-    error = 1.96 * math.sqrt(
-        gap.rate.variance.item() / len(gap.rate.losses) + gap.train.var(correction=0).item() / len(gap.train)
-    )
+    error = gap_error(gap.rate.losses, gap.train)
     evidence = (
         f"at step {gap.step:,} the held-out loss is {heldout:.3g} and the training loss {train:.3g}, a gap of "
         f"{heldout - train:.2g} ± {error:.2g} (95%)"
@@ -57,6 +69,8 @@ def memorisation(curves: Curves, gap: Gap) -> list[str]:
         return [
             f"The training loss is below the held-out loss, but no onset of memorisation is established: {evidence}."
         ]
+    if not gap.tested:
+        return [f"The budget paid for no test of memorisation: {evidence}."]
     return [f"There is no sign of memorisation: {evidence}."]
 
 

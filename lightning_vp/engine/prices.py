@@ -1,0 +1,99 @@
+"""What the library's work costs beside a training step. It is worked out from counts, and no clock is read."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_vp.core.ranks import Ranks
+from lightning_vp.core.space import ParameterSpace
+from lightning_vp.probing.loaders import loaders_in
+from lightning_vp.probing.work import Count, Work
+
+
+class _Speed(NamedTuple):
+    """Seconds for a floating-point operation, a number that is read or written, and a normal draw."""
+
+    flop: float
+    number: float
+    draw: float
+
+
+#: A backward pass takes longer over a number, since it fills fresh memory.
+_TWO_CORES, _TWO_CORES_BACKWARD = _Speed(1 / 115e9, 0.25e-9, 6e-9), _Speed(1 / 115e9, 1.4e-9, 0)
+#: An H100's data sheet. The host is slowest beside the fastest card, so that is where a probe's share is largest.
+_CARD = _Speed(1 / 35e12, 2e-12, 4e-12)
+#: How many times as fast as a probe's float32 it multiplies in half precision and in TF32.
+_HALF, _TF32 = 12.0, 5.0
+#: The allowance must be short on a card that is this many times as slow, too.
+_SLOW_CARD = 5.0
+#: Seconds on the host: Lightning's for an update and a batch, ours for a pass, and a round of messages between ranks.
+_UPDATE, _BATCH, _PASS, _MESSAGE = 0.8e-3, 0.9e-3, 0.22e-3, 1e-3
+#: The least that a loader without workers takes over an item.
+_ITEM = 8e-6
+#: Seconds for an operator's call, for each container and each array that a sandbox saves, and for opening one.
+_OPERATOR, _CONTAINER, _ARRAY, _SANDBOX = 9e-6, 2e-6, 50e-6, 1.2e-3
+
+
+@dataclass(frozen=True)
+class Prices:
+    """Costs in training steps.
+
+    Attributes:
+        second: a second of the host's time.
+        forward, gradient: a pass without and with a backward pass, over one update's batches.
+        call: what a pass costs however few its samples.
+        vector: one operation on a vector of the trained parameters.
+        draw: filling such a vector with normal numbers.
+        sandbox: opening a probe and closing it.
+        slack: what a second's worth of the allowance buys.
+    """
+
+    second: float
+    forward: float
+    gradient: float
+    call: float
+    vector: float
+    draw: float
+    sandbox: float
+    slack: float
+
+
+def _advantage(trainer: Trainer) -> float:
+    """Return how many times as fast as a probe's float32 a card multiplies in training."""
+    backends: Any = torch.backends
+    if "16" in str(trainer.precision):
+        return _HALF
+    return _TF32 if "tf32" in (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision) else 1.0
+
+
+def prices_of(trainer: Trainer, ranks: Ranks, space: ParameterSpace, work: Work, items: int) -> Prices:
+    """Return the prices for a module whose pass over a batch of `items` is `work`. The first process's hold for all."""
+    on_host, tensors, batches = space.device.type == "cpu", len(space.parameters), trainer.accumulate_grad_batches
+    speed, back = (_TWO_CORES, _TWO_CORES_BACKWARD) if on_host else (_CARD, _CARD)
+    advantage, messages = 1.0 if on_host else _advantage(trainer), _MESSAGE * (ranks.size > 1)
+
+    def seconds(count: Count, speed: _Speed, advantage: float = 1.0, slower: float = 1.0) -> float:
+        calls = count.operators * _OPERATOR
+        kernels = count.flops * speed.flop / advantage + count.numbers * speed.number
+        return calls + kernels if on_host else max(calls, slower * kernels)  # a card works while the host calls
+
+    vector = seconds(Count(1 + tensors, 0, space.size), speed)
+    fixed = _PASS + work.state.containers * 0.2e-6 + work.state.arrays * 5e-6 + 2 * messages
+    forward = fixed + seconds(work.forward, speed)
+    gradient = forward + seconds(work.backward, back) + 6 * vector + messages
+    sandbox = _SANDBOX + work.state.containers * _CONTAINER + work.state.arrays * _ARRAY + 4 * messages
+    sandbox += 6 * work.state.numbers * speed.number + 3 * vector
+    loads_here = all(getattr(loader, "num_workers", None) == 0 for loader in loaders_in(trainer.train_dataloader))
+    trained = (
+        _BATCH
+        + loads_here * items * _ITEM
+        + seconds(work.forward, speed, advantage)
+        + seconds(work.backward, back, advantage)
+    )
+    step = _UPDATE + batches * trained + vector + messages
+    call, draw = fixed + work.forward.operators * _OPERATOR, tensors * _OPERATOR + space.size * speed.draw
+    slack = forward / (fixed + seconds(work.forward, speed, slower=_SLOW_CARD))
+    costs = 1.0, batches * forward, batches * gradient, call, vector, draw, sandbox, slack
+    return ranks.gather(Prices(*(cost / step for cost in costs)))[0]
