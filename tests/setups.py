@@ -153,6 +153,12 @@ def keyword_loss(module, batch):
     return module.net(**batch)
 
 
+def pixel_loss(module, batch):
+    """CUDA's own mean over pixels adds in no fixed order, so that two plain fits would differ."""
+    reduction = "none" if batch[0].is_cuda else "mean"
+    return F.cross_entropy(module.net(batch[0]), batch[1], reduction=reduction).mean()
+
+
 def vae_loss(module, batch):
     mean, log_variance = module.net[0](batch[0]).chunk(2, dim=1)
     decoded = module.net[1](mean + torch.randn_like(mean) * (log_variance / 2).exp())
@@ -338,7 +344,8 @@ SETUPS = {
     "transformer encoder": on(sentences, lambda: Model(Encoder(), keyword_loss), padded),
     "embedding bag": on(sentences, lambda: Model(Bag(), keyword_loss), padded),
     "segmentation": on(
-        masks, lambda: Model(nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 2, 1)))
+        masks,
+        lambda: Model(nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 2, 1)), pixel_loss),
     ),
     "vae": Setup(
         lambda: Model(

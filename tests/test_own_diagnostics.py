@@ -154,7 +154,7 @@ def test_a_meter_that_draws_and_runs_the_module_itself_leaves_training_alone(fit
         torch.rand(3), np.random.rand(), random.random()
 
     def measure(self, moment):
-        offset = 0.01 * torch.randn(self.context.space.size)
+        offset = 0.01 * torch.randn(self.context.space.size, device=moment.device)
         inputs, _ = moment.passes(self.context.probe, train=True).placed(moment.update.batches[0], offset)
         moment.scalars["own/x"] = self.context.trainer.lightning_module.net(inputs).mean()
 

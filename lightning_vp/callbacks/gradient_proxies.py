@@ -120,7 +120,7 @@ class _GradientMeter(Meter):
     def __init__(self, callback: GradientProxies, context: Context) -> None:
         self._callback, self.context, data = callback, context, context.data
         self._probe = context.probe
-        self._matches, self._edited, self._last_step = True, False, -1
+        self._matches, self._edited, self._last_step, self._trials = True, False, -1, 0
         if not (self._probe.refusal or self._probe.doubt):
             self._check_gradient(context.first_update())
         self._sums = Sums(context, callback.sub_gaussian, self._edited)
@@ -150,6 +150,10 @@ class _GradientMeter(Meter):
             passes = (1 + perturbed) * (self._heldout.steps * prices.gradient + 6 * prices.vector)
             extras[_DEVIATION] = passes + perturbed * prices.draw + 7e-3 * prices.second
         return extras
+
+    @property
+    def setup_cost(self) -> float:
+        return self._trials * (self.context.prices.gradient + self.context.prices.sandbox)
 
     def count(self, steps: Sequence[int], rates: Sequence[Sequence[float | Tensor]], applied: Tensor) -> None:
         self._sums.record(steps, rates, applied)
@@ -184,6 +188,7 @@ class _GradientMeter(Meter):
         hooked = any(internals.overrides(other, "on_after_backward", "on_before_optimizer_step") for other in others)
         if not ((supplied or hooked) and trainer.lightning_module.automatic_optimization and any(update.present)):
             return
+        self._trials = 2
         scale = len(update.batches) / trainer.accumulate_grad_batches
         scale *= self._probe.recipe.batch_size if self._probe.recipe.summed else 1
         ours, again = (self._probe.gradient(seed, update.batches).mul_(scale) for seed in (0, 1))

@@ -54,7 +54,7 @@ class PipelineCheck:
         self._length = min(wanted, horizon // 2)
         prices = context.prices
         each = context.scoring_cost + 2 * prices.sandbox + 4 * prices.vector + 1e-3 * prices.second
-        possible = self._length >= 3 and heldout.possible and not probe.refusal and context.trainer.current_epoch == 0
+        possible = self._length >= 3 and heldout.possible and not probe.refusal
         # Only the first epoch can show this, so a fit that is sure to go on may pay for it later.
         room = math.inf if early else _SHARE * context.credit(max(horizon, sure_steps(context.trainer, context.needs)))
         self._length = int(min(self._length, room / each))
@@ -62,10 +62,10 @@ class PipelineCheck:
         last = horizon - self._length
         doubling = [0, *(self._length << k for k in range(10))] if early or math.isinf(epoch) else []
         starts = [*(start for start in doubling if start + self._length <= last), last]
-        starts = [start for start in starts if start >= context.first_step] if possible and not self.unpaid else []
-        affordable = int(min(len(starts), room / each / max(self._length, 1)))
-        self._starts = starts[:: -math.ceil(len(starts) / affordable)][::-1] if affordable else []
-        self.cost = 0.0 if early else len(self._starts) * self._length * each
+        affordable = int(min(len(starts), room / each / self._length)) if possible and not self.unpaid else 0
+        starts = starts[:: -math.ceil(len(starts) / affordable)][::-1] if affordable else []
+        self.cost = 0.0 if early else len(starts) * self._length * each
+        self._starts = [start for start in starts if start >= context.first_step and not context.trainer.current_epoch]
 
     @property
     def decided(self) -> bool:

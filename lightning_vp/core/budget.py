@@ -173,11 +173,11 @@ class Budget:
             for k in range(1, count + 1):
                 yield self._horizon * k**2 / (k + _RAMP) * (count + _RAMP) / count**2, allocation, count - k
             return
-        reach = max(min(self._planned or math.inf, credit.allowance / credit.share), 1)
+        reach = max(min(self._horizon, credit.allowance / credit.share), 1)
         early = self._allocate(0, _OPEN_POINTS)
         count = min(self._count(early, self._spendable(0)), _OPEN_POINTS)
         for later in reversed(range(count)):
-            yield reach / min(2, reach ** (1 / count)) ** later, early, later
+            yield reach / min(3, reach ** (1 / count)) ** later, early, later
         for k in itertools.count(1) if allocation.sizes else ():
             yield reach * (1 + k / _OPEN_POINTS), allocation, 1 - k
 

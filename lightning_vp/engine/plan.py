@@ -13,11 +13,11 @@ from lightning_vp.engine.settings import Settings
 from lightning_vp.engine.state import FitState
 
 #: In seconds: the allowance, the plots, and the hooks on a batch without a measurement.
-_ALLOWANCE, _PLOTS, _IDLE = 2.8, 0.55, 0.2e-3
+_ALLOWANCE, _PLOTS, _IDLE = 2.7, 0.55, 0.22e-3
 #: The part of the budget that is kept for errors in the prices.
 _MARGIN = 0.1
 #: Where idle steps alone would use up the credit, this part of it is spent all the same.
-_LEAST_CREDIT = 0.3
+_LEAST_CREDIT = 0.25
 _FEWEST_SAMPLES = 4
 
 
@@ -85,7 +85,7 @@ class Plan:
         self._jobs = [job for name in self._paced for job in self._jobs_of(name, sizes)]
         setup += sum(x.meter.setup_cost for x in self._paced.values())
         upkeep = sorted((x.upkeep for entry in self._paced.values() for x in entry.samples), key=lambda pair: pair[1])
-        shared += max(state.ranks.gather(sum(dict(upkeep).values())))
+        setup, shared = state.ranks.gather((setup, shared + sum(dict(upkeep).values())))[0]
         probes = any(x.settings.needs.batches for x in self._paced.values())
         may_stop = sure_steps(state.trainer, state.needs) < (self._planned or math.inf)
 

@@ -13,23 +13,24 @@ from lightning_vp.probing.work import Count, Work
 
 
 class _Speed(NamedTuple):
-    """Seconds for a floating-point operation, a number that is read or written, and a normal draw."""
+    """Seconds for a floating-point operation, a number that is read or written, a normal draw and a round of messages."""
 
     flop: float
     number: float
     draw: float
+    message: float = 1.3e-3
 
 
 #: A backward pass takes longer over a number, since it fills fresh memory.
 _TWO_CORES, _TWO_CORES_BACKWARD = _Speed(1 / 115e9, 0.25e-9, 6e-9), _Speed(1 / 115e9, 1.4e-9, 0)
 #: An H100's data sheet. The host is slowest beside the fastest card, so that is where a probe's share is largest.
-_CARD = _Speed(1 / 35e12, 2e-12, 4e-12)
+_CARD = _Speed(1 / 35e12, 2e-12, 4e-12, 0.3e-3)
 #: How many times as fast as a probe's float32 it multiplies in half precision and in TF32.
 _HALF, _TF32 = 12.0, 5.0
 #: The allowance must be short on a card that is this many times as slow, too.
 _SLOW_CARD = 5.0
-#: Seconds on the host: Lightning's for an update and a batch, ours for a pass, and a round of messages between ranks.
-_UPDATE, _BATCH, _PASS, _MESSAGE = 0.8e-3, 0.9e-3, 0.22e-3, 1e-3
+#: Seconds on the host: Lightning's for an update and a batch, and ours for a pass.
+_UPDATE, _BATCH, _PASS = 0.8e-3, 0.9e-3, 0.22e-3
 #: The least that a loader without workers takes over an item.
 _ITEM = 8e-6
 #: Seconds for an operator's call, for each container and each array that a sandbox saves, and for opening one.
@@ -47,6 +48,7 @@ class Prices:
         vector: one operation on a vector of the trained parameters.
         draw: filling such a vector with normal numbers.
         sandbox: opening a probe and closing it.
+        message: a round of messages between the processes.
         slack: what a second's worth of the allowance buys.
     """
 
@@ -57,6 +59,7 @@ class Prices:
     vector: float
     draw: float
     sandbox: float
+    message: float
     slack: float
 
 
@@ -72,12 +75,13 @@ def prices_of(trainer: Trainer, ranks: Ranks, space: ParameterSpace, work: Work,
     """Return the prices for a module whose pass over a batch of `items` is `work`. The first process's hold for all."""
     on_host, tensors, batches = space.device.type == "cpu", len(space.parameters), trainer.accumulate_grad_batches
     speed, back = (_TWO_CORES, _TWO_CORES_BACKWARD) if on_host else (_CARD, _CARD)
-    advantage, messages = 1.0 if on_host else _advantage(trainer), _MESSAGE * (ranks.size > 1)
+    advantage, messages = 1.0 if on_host else _advantage(trainer), speed.message * (ranks.size > 1)
 
     def seconds(count: Count, speed: _Speed, advantage: float = 1.0, slower: float = 1.0) -> float:
         calls = count.operators * _OPERATOR
         kernels = count.flops * speed.flop / advantage + count.numbers * speed.number
-        return calls + kernels if on_host else max(calls, slower * kernels)  # a card works while the host calls
+        # A card works while the host calls. Processes on the host share its cores.
+        return calls + min(ranks.size, 1.7) * kernels if on_host else max(calls, slower * kernels)
 
     vector = seconds(Count(1 + tensors, 0, space.size), speed)
     fixed = _PASS + work.state.containers * 0.2e-6 + work.state.arrays * 5e-6 + 2 * messages
@@ -95,5 +99,5 @@ def prices_of(trainer: Trainer, ranks: Ranks, space: ParameterSpace, work: Work,
     step = _UPDATE + batches * trained + vector + messages
     call, draw = fixed + work.forward.operators * _OPERATOR, tensors * _OPERATOR + space.size * speed.draw
     slack = forward / (fixed + seconds(work.forward, speed, slower=_SLOW_CARD))
-    costs = 1.0, batches * forward, batches * gradient, call, vector, draw, sandbox, slack
+    costs = 1.0, batches * forward, batches * gradient, call, vector, draw, sandbox, messages, slack
     return ranks.gather(Prices(*(cost / step for cost in costs)))[0]

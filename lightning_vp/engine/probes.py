@@ -68,7 +68,7 @@ class Probes:
         trials = sum(
             2 * prices.sandbox + 20 * prices.call + (x.recipe.trials + 1) * batch for x in self._probes.values()
         )
-        return trials + 2 * replay + prices.sandbox, replay
+        return trials + 2 * replay + prices.sandbox + 400 * prices.message, replay + 60 * prices.message
 
     def subject(self, settings: Settings) -> Subject:
         """Return the module with the loss that a diagnostic uses."""

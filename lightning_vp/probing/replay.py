@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_vp.core.randomness import GlobalStreams
 from lightning_vp.probing import contents, internals
@@ -75,10 +75,12 @@ class Replay:
     def __init__(self, probe: Probe, step: TrainingStep, piece: Piece) -> None:
         self._probe, self._step, self._piece, self._ranks = probe, step, piece, probe.ranks
         self._trainer = probe.subject.stage.trainer
-        full = self._trainer.precision in ("32-true", "64-true") and probe.space.device.type == "cpu"
-        self._tolerance = (
-            _FULL_PRECISION if full and step.loss is not None and step.loss.itemsize > 2 else _HALF_PRECISION
-        )
+        backends: Any = torch.backends
+        # In TF32 a compiled product, or a recurrent layer without cuDNN, rounds unlike training's.
+        recurrent = any(isinstance(module, nn.RNNBase) for module in probe.subject.module.modules())
+        tf32 = probe.space.device.type == "cuda" and (recurrent or backends.cuda.matmul.fp32_precision == "tf32")
+        full = self._trainer.precision in ("32-true", "64-true") and step.loss is not None and step.loss.itemsize > 2
+        self._tolerance = _FULL_PRECISION if full and not tf32 else _HALF_PRECISION
         self._streams_agree = True
 
     def judge(self, buffers: SavedBuffers | None, other: Piece | None) -> Earlier:

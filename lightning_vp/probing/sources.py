@@ -185,7 +185,7 @@ class TrainingBatches(Source):
                 piece = self._copy(piece) if first else piece  # only now is it known whether a batch can be cut
                 self._filling.add(key, piece, self._capacity)
                 self._filling.trim(self.room / 2, self.fixed / self._ranks.size)
-                self.version += self._filling is self._reservoir
+            self.version += self._filling is self._reservoir  # on every process, whichever of them kept a batch
             self._trained = []
 
     def end_epoch(self, again: bool, whole: bool) -> None:
