@@ -12,7 +12,6 @@ from examples import common
 SPEED = {
     "promise": "promise.grid",
     "overhead": "overhead.whole_fits",
-    "models": "overhead.other_models",
     "idle": "overhead.idle_steps",
     "measurement": "measurements.against_bare_work",
     "schedules": "measurements.five_schedules",
@@ -28,6 +27,7 @@ SPEED = {
 }
 CALIBRATION = {
     "tails": "false_alarms.known_distributions",
+    "small": "false_alarms.smallest_samples",
     "epochs": "false_alarms.first_epochs",
     "onset": "detection.onset",
     "pipelines": "detection.pipelines",
@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(GROUPS | ALL)} (default: speed)")
     parser.add_argument("--losses", type=Path, help="an .npz file with `heldout_losses`, one row a model, for `tails`")
     parser.add_argument("--seed", type=int, default=1, help="draws the settings of `promise`")
-    parser.add_argument("--longest", type=float, default=90, help="about the seconds of its longest fit")
+    parser.add_argument("--longest", type=float, default=60, help="about the seconds of its longest fit")
     parser.add_argument("--steps", type=int, default=2000, help="the length of the fits of `large`")
     options = parser.parse_args()
     names = [name for given in options.names or ["speed"] for name in GROUPS.get(given, [given])]

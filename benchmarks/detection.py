@@ -22,27 +22,29 @@ class _NeverRepeats(IterableDataset):
         return zip(*self.data[self.position - self.per_epoch : self.position], strict=True)
 
 
-def _fit(seed: int, train: DataLoader, heldout: TensorDataset, every_n_steps: int | None = None, **options) -> vp.Run:
+def _fit(seed: int, train: DataLoader, heldout: TensorDataset, every_n_steps: int, size: int, **options) -> vp.Run:
     L.seed_everything(seed, verbose=False)
-    callback = vp.BatchAbnormality(heldout=common.loader(heldout, 256), every_n_steps=every_n_steps, figures=False)
+    shared = {"every_n_steps": every_n_steps, "heldout_samples": size, "train_samples": size, "figures": False}
+    callback = vp.BatchAbnormality(heldout=common.loader(heldout, 256), **shared)
     with warnings.catch_warnings(action="ignore", category=vp.DiagnosticWarning):
         return common.fit(common.Classifier(common.mlp(28, 64)), train, [callback], **options)
 
 
 def onset(options) -> None:
     """Runs that report an onset at any step. An MLP at batch 128, with 8 batches an epoch and a look after each."""
-    fresh, onsets = 0, []
-    for seed in range(100):
-        train, heldout = options.fashion.split(seed, 1024 * 12, 2048)
-        run = _fit(seed, DataLoader(_NeverRepeats(train, 1024), 128), heldout, 8, max_epochs=12)
-        fresh += "vp_abnormality/onset" in run.scalars
-    for seed in range(20):
-        train, heldout = options.fashion.split(seed, 1024, 2048)
-        found = _fit(seed, common.loader(train, 128), heldout, 8, max_epochs=40).scalars.get("vp_abnormality/onset")
-        onsets += [int(found.values[-1])] if found else []
-    rows = [["12 epochs that never repeat a sample", f"{fresh} of 100", ""]]
-    rows += [["40 epochs on 1,024 samples", f"{len(onsets)} of 20", f"{min(onsets)} to {max(onsets)}"]]
-    common.print_table(["Data", "Onsets", "At step"], rows)
+    rows = []
+    for size in (2048, 128):
+        fresh, onsets = 0, []
+        for seed in range(100):
+            train, heldout = options.fashion.split(seed, 1024 * 12, 2048)
+            run = _fit(seed, DataLoader(_NeverRepeats(train, 1024), 128), heldout, 8, size, max_epochs=12)
+            fresh += "vp_abnormality/onset" in run.scalars
+        for seed in range(20):
+            train, heldout = options.fashion.split(seed, 1024, 2048)
+            run = _fit(seed, common.loader(train, 128), heldout, 8, size, max_epochs=40)
+            onsets += [int(found.values[-1])] if (found := run.scalars.get("vp_abnormality/onset")) else []
+        rows.append([size, f"{fresh} of 100", f"{len(onsets)} of 20, at steps {min(onsets)} to {max(onsets)}"])
+    common.print_table(["Samples", "12 epochs that never repeat a sample", "40 epochs on 1,024 samples"], rows)
 
 
 def _mixup(samples):
@@ -72,13 +74,15 @@ def pipelines(options) -> None:
     }
     rows = []
     for name, (collate, runs) in cases.items():
-        fired = 0
-        for seed in range(runs):
-            train, heldout = options.fashion.split(seed, 6400, 2048)
-            run = _fit(seed, common.loader(train, 64, collate_fn=collate), heldout, 1000, max_epochs=1)
-            fired += "pipelines differ" in run.texts["vp_run_card"]
-        rows.append([name, f"{fired} of {runs}"])
-    common.print_table(["Training pipeline", "Said to differ"], rows)
+        rows.append([name])
+        for size in (2048, 32):
+            fired = 0
+            for seed in range(runs):
+                train, heldout = options.fashion.split(seed, 6400, 2048)
+                run = _fit(seed, common.loader(train, 64, collate_fn=collate), heldout, 1000, size, max_epochs=1)
+                fired += "pipelines differ" in run.texts["vp_run_card"]
+            rows[-1].append(f"{fired} of {runs}")
+    common.print_table(["Training pipeline", "Said to differ, on 2,048 samples", "On 32"], rows)
 
 
 def wrong_labels(options) -> None:

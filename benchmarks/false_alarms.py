@@ -7,6 +7,7 @@ from scipy import stats
 
 import lightning_vp as vp
 from examples import common
+from lightning_vp.reporting.findings import gap_error
 
 LEVELS = np.array([0.01, 0.001])
 SETS, SIMULATED_BATCHES = 400, 400_000
@@ -29,15 +30,36 @@ def _ratios(population: torch.Tensor, n: int, size: int, quantiles: tuple[np.nda
     return np.array(ratios) / np.tile(LEVELS, 2)
 
 
-def known_distributions(options) -> None:
-    """False alarms over nominal, pooled over 400 held-out sets of 2,048. The last columns are for single sets."""
+def _populations() -> dict[str, torch.Tensor]:
     torch.manual_seed(0)
-    populations = {
+    return {
         "normal": torch.randn(10**6),
         "exponential": torch.empty(10**6).exponential_(),
         "gamma(0.3)": torch.distributions.Gamma(0.3, 1.0).sample((10**6,)),
         "lognormal(1)": torch.randn(10**6).exp(),
     }
+
+
+def smallest_samples(options) -> None:
+    """False alarms over nominal for batches of 2, 16 and 256, and the coverage of a true gap of half the mean loss."""
+    rows = []
+    for name, population in _populations().items():
+        quantiles = {n: _true_quantiles(population.double(), n) for n in (2, 16, 256)}
+        few, more = (
+            np.array([_ratios(population, n, size, x).mean(0) for n, x in quantiles.items()]) for size in (128, 512)
+        )
+        rows.append([name, *(f"{x.min():.1f} to {x.max():.1f}" for x in (few[:, :2], few[:, 2:], more[:, 2:]))])
+        for size in (4, 32, 256):
+            pairs = population[torch.randint(len(population), (4000, 2, size))].double()
+            covered = [abs(a.mean() - (b.mean() + population.mean()) / 2) <= gap_error(a, b / 2) for a, b in pairs]
+            rows[-1].append(f"{np.mean(covered):.0%}")
+    tails = ["Low tail, 128", "High tail, 128", "High tail, 512"]
+    common.print_table(["Losses", *tails, "Gap, 4", "Gap, 32", "Gap, 256"], rows)
+
+
+def known_distributions(options) -> None:
+    """False alarms over nominal, pooled over 400 held-out sets of 2,048. The last columns are for single sets."""
+    populations = _populations()
     if options.losses:
         losses = torch.tensor(np.load(options.losses)["heldout_losses"])
         populations |= {f"real, row {row}": losses[row] for row in (0, 3, 7, 11) if row < len(losses)}

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_vp as vp
-from benchmarks.promise import ALLOWANCE, BUDGET, CURVES, LowRank
+from benchmarks.promise import ALLOWANCE, BUDGET, LowRank, points
 from benchmarks.timing import now
 from examples import common
 
@@ -74,9 +74,8 @@ def half_precision(options) -> None:
     for name in _MODELS:
         _fit(name, 10, False)
         (plain, plain_peak, _), (ours, peak, run) = (_fit(name, options.steps, diagnose) for diagnose in (False, True))
-        points = ", ".join(str(len(run.scalars[tag].steps) if tag in run.scalars else 0) for tag in CURVES)
         used = (ours - plain) / max(BUDGET * plain, ALLOWANCE)
         fraction = f"{run.scalars['vp_overhead/fraction'].values[-1]:.1%}"
-        rows.append([name, plain, f"{ours - plain:.1f}", f"{used:.2f}", fraction, points, plain_peak, peak])
+        rows.append([name, plain, f"{ours - plain:.1f}", f"{used:.2f}", fraction, points(run), plain_peak, peak])
     header = ["Model", "Plain, s", "Added, s", "Of the limit", "`vp_overhead/fraction`", "Points"]
     common.print_table([*header, "Plain peak, GB", "Ours"], rows)

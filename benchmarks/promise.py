@@ -130,6 +130,11 @@ class _Module(common.Classifier):
         self.log("progress", -float(min(self.global_step, self.stop)), batch_size=1)
 
 
+def points(run: vp.Run) -> str:
+    """Return how many points each of `CURVES` has."""
+    return ", ".join(str(len(run.scalars[tag].steps) if tag in run.scalars else 0) for tag in CURVES)
+
+
 def _resident(kind: str) -> float:
     return int(re.findall(rf"{kind}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1e3
 
@@ -160,7 +165,7 @@ def _fit(setting: Setting, diagnose: bool) -> None:
         figures = {
             "plain": timing.wall - timing.added,
             "added": timing.added,
-            "points": [len(scalars[tag].steps) if tag in scalars else 0 for tag in CURVES],
+            "points": points(timing.run),
             "gap": next(iter(re.findall(r"gap of \S+ ± (\S+)", card)), ""),
             "sharpness": f"{sharp[1] / abs(sharp[0]):.0%}" if sharp else "",
             "peak": _resident("VmHWM"),
@@ -190,7 +195,7 @@ def grid(options) -> None:
     for setting in draw(options.seed, 24, options.longest):
         ours, plain = run(setting, True), run(setting, False)
         used = ours["added"] / max(BUDGET * ours["plain"], ALLOWANCE)
-        cells = [f"{ours['plain']:.0f}", f"{ours['added']:.1f}", f"{used:.2f}", ", ".join(map(str, ours["points"]))]
+        cells = [f"{ours['plain']:.0f}", f"{ours['added']:.1f}", f"{used:.2f}", ours["points"]]
         rows.append(
             [*asdict(setting).values(), *cells, ours["gap"], ours["sharpness"], round(ours["peak"] - plain["peak"])]
         )

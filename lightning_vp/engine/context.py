@@ -138,8 +138,9 @@ class Context:
     @property
     def scoring_cost(self) -> float:
         """What the per-sample losses of one update's batches cost."""
-        calls = (self.data.form.rows - 1) * self.prices.call if self.probe.recipe.method == "loop" else 0.0
-        return self.prices.forward + self.trainer.accumulate_grad_batches * (calls + 0.4e-3 * self.prices.second)
+        prices, loops = self.prices, self.probe.recipe.method == "loop"
+        splitting = (self.data.form.rows - 0.7) * prices.call if loops else 0.4e-3 * prices.second
+        return prices.forward + self.trainer.accumulate_grad_batches * splitting
 
     def note_if_unsplit(self) -> None:
         """Say, once, which figures are lost if the loss cannot be split by sample."""

@@ -13,7 +13,7 @@ from lightning_vp.probing.work import Count, Work
 
 
 class _Speed(NamedTuple):
-    """Seconds for a floating-point operation, a number that is read or written, a normal draw and a round of messages."""
+    """Seconds for a floating-point operation, a number in memory, a normal draw and a round of messages."""
 
     flop: float
     number: float
