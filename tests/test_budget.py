@@ -328,3 +328,51 @@ def test_micro_batches_give_the_fluctuation_without_a_pass(fit, reduction):
     assert free == pytest.approx(probed, rel=1e-3)
     assert {1, 5, 7} <= free.keys()
     assert more - fewer == (3 + 2) * 32  # three measurements, and the check of the gradient that the hook asks for
+
+
+class Growing(Images):
+    """The first image is small. The others grow after the first epoch, if a module is there to tell."""
+
+    module = None
+
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        small = self.module.current_epoch == 0 if self.module else index == 0
+        return image[:, :8, :8].clone() if small else image, label
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_the_memory_holds_where_the_first_samples_are_smaller_than_the_rest(fit, progressive):
+    module, sets = Model(pooling()), (Growing(64, 24), Growing(64, 400, first=24))
+    for data in sets:
+        data.module = module if progressive else None
+    callback = vp.BatchAbnormality(sample_memory=2, every_n_steps=12)
+    result = fit(module, [callback], *(DataLoader(data, 1) for data in sets), max_epochs=2, **QUICK)
+    kept = int(re.findall(r"(\d+) random samples of 400", result.card)[0])
+    assert 0.3e6 < kept * 64 * 64 * 4 <= 1e6
+
+
+@pytest.mark.parametrize("held", [torch.zeros(50_000, 784), np.zeros((50_000, 784)), set(range(300_000))], ids=type)
+def test_bulky_data_that_the_step_never_names_costs_nothing(fit, held):
+    def curves(**attributes):
+        vars(module := Model(mlp())).update(attributes)
+        return fit(module, vp.diagnostics(), *blob_loaders(), max_steps=30).ours()
+
+    assert curves(unused_store=held) == curves()
+
+
+def test_bulky_data_that_the_step_finds_by_a_computed_name_is_put_back(fit):
+    def loss(module, batch):
+        getattr(module, "".join(["bu", "lk"]))[0] += 1
+        return cross_entropy(module, batch)
+
+    def build():
+        vars(module := Model(mlp(), loss)).update(bulk=torch.zeros(300_000))
+        return module, *blob_loaders()
+
+    assert fit_with_and_without(fit, build, vp.diagnostics(every_n_steps=2), max_steps=4)[1].module.bulk[0] == 4
+
+
+def test_a_long_fit_that_is_stopped_unforeseen_has_curves(fit):
+    result = fit(Model(mlp()), [StopsAt(60), *vp.diagnostics()], *blob_loaders(1600), max_epochs=5000)
+    assert min(len(result[tag]) for tag in CURVES) >= 5

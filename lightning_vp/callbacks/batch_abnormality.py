@@ -29,6 +29,8 @@ from lightning_vp.reporting.tags import BAD_DATA, MEMORISING, Tag, tags
 
 #: The fewest held-out losses on which a p-value of the low tail and of the high tail is within a factor of about 2.
 _LOW_TAIL, _HIGH_TAIL = 128, 512
+#: Fewer than this give the mean with its interval, and nothing that depends on the shape of their distribution.
+_SHAPE = 32
 _LN10 = math.log(10)
 _ALPHA = MEMORISING, "Abnormality (above 0: memorised)"
 _CHANCE = BAD_DATA, "Chance of so high a loss, log10 (below -3: bad)"
@@ -177,7 +179,7 @@ class _AbnormalityMeter(Meter):
         if len(rate.losses) >= needed or not self._heldout.shrunk:
             return True
         self.context.notes.omit(
-            f"Where fewer than {_HIGH_TAIL} held-out samples could be afforded, the p-values of high losses are left "
+            f"At measurements with fewer than {_HIGH_TAIL} held-out samples, the p-values of high losses are left "
             f"out, and below {_LOW_TAIL} all are. To get them, raise `budget` or `sample_memory`, or pass "
             "`heldout_samples`.",
             warn=False,
@@ -218,8 +220,11 @@ class _AbnormalityMeter(Meter):
             )
         if "heldout" not in scores or (rate := moment.rate(self._probe, sets["heldout"])) is None:
             return
-        scalars["vp_loss/heldout_variance"] = rate.variance
         train_losses = scores["train"].samples if "train" in scores else None
+        if len(rate.losses) < _SHAPE and self._heldout.shrunk:
+            self._gap = Gap(moment.step, rate, train_losses, context.data.update_size, True, tested=False)
+            return
+        scalars["vp_loss/heldout_variance"] = rate.variance
         if train_losses is not None and self._callback.train_data is None and self._train.full:
             self._pipelines.compare(scores["train"], scores["heldout"])
             self._act_on_the_verdict(moment)

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 #: Samples shrink until every curve has this many points. The first measurement logs nothing on some curves.
@@ -13,6 +14,8 @@ POINTS = 11
 _OPEN_POINTS = 22
 #: Such a fit gets the samples of one that is this long at most.
 _OPEN_HORIZON = 10_000
+#: A fit is long if its share comes to this many times the allowance.
+_LONG = 3
 #: A figure is dropped if it cannot have this many points on a small sample. That of the losses is twice as large.
 _FEWEST_POINTS, _SMALL = 3, 16
 #: The most of the credit that is held back for the final measurement, and that the losses claim before other figures.
@@ -112,8 +115,9 @@ class Budget:
         self._others = sorted(
             (job for job in jobs if not job.leads), key=lambda x: (bool(x.after), x.each[self._small])
         )
-        self._open = may_stop or planned is None
-        self._horizon = min(planned or math.inf, _OPEN_HORIZON) if self._open else planned or 0
+        self._horizon = min(planned or math.inf, _OPEN_HORIZON) if may_stop or not planned else planned
+        # A long fit too spends its allowance on its first steps, where its share has not yet paid for anything.
+        self._open = may_stop or not planned or credit.share * planned > _LONG * credit.allowance
         self._whole_final = _price(_all_at((job for job in jobs if job.at_rest), sizes[-1]), 1)
         self._least_final = _price(_all_at(self._leading, sizes[0]), 1)
         self._allocation = self._allocate(self._horizon, POINTS)
@@ -162,6 +166,12 @@ class Budget:
             allocation.sizes
         )
 
+    @cached_property
+    def _early(self) -> _Allocation:
+        """What the allowance alone buys: the most points that every job can have, or else the usual number."""
+        tried = [self._allocate(0, points) for points in range(_OPEN_POINTS, POINTS - 1, -1)]
+        return next((x for x in tried if x.period == 1 and x.sizes.keys() >= self.kept), tried[-1])
+
     def _wishes(self) -> Iterator[tuple[float, _Allocation, int]]:
         """Yield the fewest steps before each measurement, its allocation, and how many of its kind are to follow."""
         allocation, credit = self._allocation, self._credit
@@ -173,8 +183,8 @@ class Budget:
             for k in range(1, count + 1):
                 yield self._horizon * k**2 / (k + _RAMP) * (count + _RAMP) / count**2, allocation, count - k
             return
-        reach = max(min(self._horizon, credit.allowance / credit.share), 1)
-        early = self._allocate(0, _OPEN_POINTS)
+        reach = max(min(self._horizon, _OPEN_HORIZON, credit.allowance / credit.share), 1)
+        early = self._early
         count = min(self._count(early, self._spendable(0)), _OPEN_POINTS)
         for later in reversed(range(count)):
             yield reach / min(3, reach ** (1 / count)) ** later, early, later
@@ -216,6 +226,6 @@ class Budget:
     def largest_sizes(self) -> dict[Job, int]:
         """Return the most that each job will be given, which is what must be kept for it."""
         top = self._largest(self._leading, 1, self._credit(self._planned or math.inf) - self._setup, self._sizes[0])
-        early = self._allocate(0, _OPEN_POINTS).sizes if self._open else {}
+        early = self._early.sizes if self._open else {}
         sizes = {job: max(size, early.get(job, 0)) for job, size in self._allocation.sizes.items()}
         return early | sizes | _all_at(self._leading, top)

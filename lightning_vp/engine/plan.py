@@ -26,9 +26,9 @@ def credit_for(state: FitState, prices: Prices, budget: float, plots: bool) -> C
     trainer = state.trainer
     share, allowance, planned = budget * (1 - _MARGIN), _ALLOWANCE * prices.second, planned_steps(trainer)
     idle, drawn = _IDLE * trainer.accumulate_grad_batches * prices.second, _PLOTS * prices.second * plots
-    # The least is left at the step where the share overtakes the allowance. A fit that may stop is rarely there.
-    steps = min(planned or math.inf, allowance / share)
-    idling = max(idle * min(steps, sure_steps(trainer, state.needs)), min(idle * steps, 0.2 * allowance))
+    # The least is left at the step where the share overtakes the allowance. Only a fit that ends near it must care.
+    steps, sure = min(planned or math.inf, allowance / share), sure_steps(trainer, state.needs)
+    idling = max(idle * min(steps, sure) * (sure < 2 * allowance / share), min(idle * steps, 0.2 * allowance))
     left = max(1 - (drawn + idling) / allowance, _LEAST_CREDIT)
     net = max(share - idle - drawn / max(planned or 0, allowance / share), _LEAST_CREDIT * share)
     optimizers = len(trainer.optimizers)
@@ -125,23 +125,23 @@ class Plan:
         once = {size: cost / max(len(parts), 1) for size, cost in loading.items()}
         return [main, *(Job((name, x), {size: extras[size][x] for size in sizes}, once, after=main) for x in parts)]
 
-    def _tell_what_is_left_out(self, budget_at: Callable[[float], Budget]) -> None:
-        def missing(budget: Budget) -> list[Job]:
-            jobs = (job for job in self._jobs if job not in budget.kept and job.name[0] not in self._monitored)
-            return [job for job in jobs if self._entries[job.name[0]].settings.needs.batches]
+    def _without(self, measured: Collection[Job]) -> str:
+        """Name the figures of the probing jobs that are not among `measured`."""
+        jobs = (job for job in self._jobs if job not in measured and job.name[0] not in self._monitored)
+        missing = [job for job in jobs if self._entries[job.name[0]].settings.needs.batches]
+        named = (job for job in missing if job.after not in missing)
+        return ", ".join(job.name[1] or f"`{job.name[0]}`" + " before the final weights" * job.leads for job in named)
 
-        if not (jobs := missing(self._budget)):
-            return
-        shares = (float(f"{self._share * 1.2**k:.2g}") for k in range(1, 100))
-        # What a meter spends once may grow with the budget too.
-        enough = next((share for share in shares if not missing(budget_at(share / 1.2))), None)
-        named = [job for job in jobs if job.after not in jobs]
-        parts = [job.name[1] or f"`{job.name[0]}`" + " before the final weights" * job.leads for job in named]
-        remedy = f"`budget={enough:g}` or " if enough else ""
-        self._state.card.omit(
-            f"A budget of {self._share:.3g} leaves out {', '.join(parts)} in this fit. To get all figures, pass "
-            f"{remedy}`every_n_steps`."
-        )
+    def _tell_what_is_left_out(self, budget_at: Callable[[float], Budget]) -> None:
+        if missing := self._without(self._budget.kept):
+            shares = (float(f"{self._share * 1.2**k:.2g}") for k in range(1, 100))
+            # What a meter spends once may grow with the budget too.
+            enough = next((share for share in shares if not self._without(budget_at(share / 1.2).kept)), None)
+            remedy = f"`budget={enough:g}`, which allows {enough:,.0%} more time, or " if enough else ""
+            self._state.card.omit(
+                f"A budget of {self._share:.3g} leaves out {missing} in this fit. For at least three points of each, "
+                f"pass {remedy}`every_n_steps`."
+            )
 
     def _apply(self, sizes: Mapping[Job, int], or_else: int = 0) -> None:
         for name, entry in self._paced.items():
@@ -182,6 +182,12 @@ class Plan:
 
     def final(self) -> set[str]:
         """Size the samples for the final weights, and return the meters that can be afforded there."""
+        measured = {job for job, _ in self._last.loaded} if self._last else set()
+        if missing := self._without(measured | (set(self._jobs) - self._budget.kept)):
+            self._state.card.omit(
+                f"The fit ended before the budget had paid for {missing}. To have them sooner, pass `every_n_steps`.",
+                None,
+            )
         sizes = self._budget.final(self._state.step, self._last)
         self._apply({job: min(size, self._largest[job]) for job, size in sizes.items()})
         return {*self._periods, *self._monitored, *(job.name[0] for job in sizes)}

@@ -33,8 +33,8 @@ _SLOW_CARD = 5.0
 _UPDATE, _BATCH, _PASS = 0.8e-3, 0.9e-3, 0.22e-3
 #: The least that a loader without workers takes over an item.
 _ITEM = 8e-6
-#: Seconds for an operator's call, for each container and each array that a sandbox saves, and for opening one.
-_OPERATOR, _CONTAINER, _ARRAY, _SANDBOX = 9e-6, 2e-6, 50e-6, 1.2e-3
+#: Seconds for an operator's call, for each container, item and array that a sandbox saves, and for opening one.
+_OPERATOR, _CONTAINER, _ITEM_SAVED, _ARRAY, _SANDBOX = 9e-6, 1.5e-6, 0.2e-6, 50e-6, 1.2e-3
 
 
 @dataclass(frozen=True)
@@ -84,11 +84,12 @@ def prices_of(trainer: Trainer, ranks: Ranks, space: ParameterSpace, work: Work,
         return calls + min(ranks.size, 1.7) * kernels if on_host else max(calls, slower * kernels)
 
     vector = seconds(Count(1 + tensors, 0, space.size), speed)
-    fixed = _PASS + work.state.containers * 0.2e-6 + work.state.arrays * 5e-6 + 2 * messages
+    fixed = _PASS + work.state.arrays * 5e-6 + 2 * messages
+    fixed += work.state.swept * _ITEM_SAVED / 4 + work.state.written * 2 * speed.number
     forward = fixed + seconds(work.forward, speed)
     gradient = forward + seconds(work.backward, back) + 6 * vector + messages
     sandbox = _SANDBOX + work.state.containers * _CONTAINER + work.state.arrays * _ARRAY + 4 * messages
-    sandbox += 6 * work.state.numbers * speed.number + 3 * vector
+    sandbox += work.state.items * _ITEM_SAVED + 10 * work.state.numbers * speed.number + 3 * vector
     loads_here = all(getattr(loader, "num_workers", None) == 0 for loader in loaders_in(trainer.train_dataloader))
     trained = (
         _BATCH

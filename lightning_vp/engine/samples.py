@@ -19,14 +19,18 @@ from lightning_vp.engine.probes import Probes
 from lightning_vp.engine.settings import Settings
 from lightning_vp.engine.state import FitState, Phase
 from lightning_vp.probing import bounds, contents
-from lightning_vp.probing.loader_samples import SCAN, LoaderSamples
+from lightning_vp.probing.loader_samples import SCAN, Larger, LoaderSamples
 from lightning_vp.probing.passes import Passes
 from lightning_vp.probing.pieces import Piece, count_of
 from lightning_vp.probing.probe import Probe
 from lightning_vp.probing.sources import Parts, Source
 from lightning_vp.probing.withheld import Withheld
 
-_FEWEST = 4
+#: No sample is smaller than the first. One that needs more gets up to the second, however large its items.
+_FEWEST, _FEW = 4, 16
+#: How often a subset is made smaller because its samples have turned out larger.
+_ATTEMPTS = 6
+_AFTER_VALIDATION = "They start after the first validation. To have them sooner, pass `heldout=` a loader of its own"
 _NAMES = {"heldout": ("held-out", "heldout"), "train": ("training", "train_data")}
 
 
@@ -72,7 +76,7 @@ class Sample:
         cuts = probe.recipe.method and self._data.form.sliceable
         self._fewest, self._least = _FEWEST if cuts else self._rows * parts, least
         self._urgent = urgent or bool(self._state.monitors)
-        self._usable = True
+        self._usable = self._strict = True
         self.limit = math.inf
         subsets.by_user.setdefault(settings.name, []).append(self)
         if (source := self._source) is None:
@@ -80,7 +84,7 @@ class Sample:
                 "There is no held-out data, so the figures that need it are left out. To get them, give the fit a "
                 "validation loader, or pass `heldout=`."
             )
-        elif isinstance(source, LoaderSamples):
+        else:
             source.look()
         if self._rigid:
             self.reserve()
@@ -100,10 +104,14 @@ class Sample:
     def _count(self) -> int:
         if self._given or (source := self._source) is None:
             return self._asked
-        paid = math.inf if self._rigid else max(self.limit, self._least) / source.weight
+        few = min(self._least, _FEW)
+        paid = math.inf if self._rigid else max(max(self.limit, self._least) / source.weight, few)
         most = min(paid, source.fitting(self._parts))
         most = most // self._rows * self._rows if self._rows <= most < math.inf and most != self._least else most
-        return int(min(self._asked, max(most, self._fewest / source.weight, 2 * self._parts)))
+        return int(min(self._asked, max(most, self._floor(source))))
+
+    def _floor(self, source: Source) -> float:
+        return max(self._fewest / source.weight, _FEWEST, 2 * self._parts)
 
     @property
     def _population(self) -> float:
@@ -139,9 +147,11 @@ class Sample:
 
     @property
     def full(self) -> bool:
-        """Whether it has stopped growing. The training sample is gathered during an epoch."""
+        """Whether it is drawn from enough data. The training sample is gathered during an epoch."""
         train = self._data.train
-        return self._source is not train or train.complete or self.size >= self._count
+        if self._source is not train or train.complete:
+            return True
+        return min(self._state.ranks.gather(train.rows)) * self._state.ranks.size >= self._asked
 
     @property
     def population(self) -> float:
@@ -159,11 +169,14 @@ class Sample:
             return []
         if isinstance(source, LoaderSamples) and (self._urgent or self._state.phase is Phase.FINAL):
             source.stop_waiting()
-        if isinstance(source, LoaderSamples):
-            source.look()
-        key = id(self._loader), self._role, self._probe, self._parts, self._count
-        if selected.get(key, (None,))[:2] != (source, source.version):
-            selected[key] = source, source.version, self._part_of_a_larger(source, key) or self._select(source)
+        source.look()
+        for attempt in itertools.count():
+            self._strict = attempt < _ATTEMPTS
+            key = id(self._loader), self._role, self._probe, self._parts, self._count
+            with suppress(Larger):
+                if selected.get(key, (None,))[:2] != (source, source.version):
+                    selected[key] = source, source.version, self._part_of_a_larger(source, key) or self._select(source)
+                break
         parts = selected[key][2]
         self._describe(source, parts)
         return [] if self._role == "heldout" and self._data.leaks.found(source) else list(map(list, parts))
@@ -239,11 +252,18 @@ class Sample:
         if not isinstance(source, LoaderSamples):
             return source.select(self._count, self._parts)
         name, argument = _NAMES[self._role]
+        shrinks = self._strict and not self._given and self._count > self._floor(source)
+        expected = source.row_bytes / self._state.ranks.size
+        # A step that gives no loss for some batches has up to four times the count loaded.
+        source.most_bytes = expected * min(source.fitting(self._parts), 5 * self._count) if shrinks else math.inf
         try:
-            with suppress(*[Exception] * (self._parts > 1)):  # halves may be smaller than the step or the loader allows
+            try:
                 return self._tried(source, self._parts)
+            except Exception as error:  # halves may be smaller than the step or the loader allows
+                if self._parts == 1 or isinstance(error, Larger):
+                    raise
             return self._tried(source, 1)
-        except Withheld:
+        except (Withheld, Larger):
             raise
         except Exception as error:
             cause = f"The loss cannot be computed on the {name} data ({type(error).__name__}: {error})."
@@ -260,6 +280,7 @@ class Sample:
                 parts = source.select(multiple * self._count, count_of_parts)
                 if not parts:
                     if source.passes_by and self._state.phase < Phase.FINAL:
+                        self._state.card.facts["Held-out figures"] = _AFTER_VALIDATION
                         return []
                     raise ValueError("the validation loop has not run" if source.passes_by else "it has no samples")
                 if len(usable := self._usable_parts(source, parts)) == len(parts):

@@ -70,13 +70,14 @@ def calibrate(passes: Passes, piece: Piece, supplied: bool) -> None:
         recipe.method, recipe.obstacle, recipe.settled = None, "", False
     else:
         _choose_method(passes, piece, half, loss)
+    recipe.work.state = passes.sandbox.extent
     recipe.trials += passes.rows / recipe.batch_size
 
 
 def _counted_loss(passes: Passes, piece: Piece) -> Tensor:
     if passes.recipe.work is not None:
         return passes.loss(piece).detach()
-    batch, work = passes.placed(piece), Work(state=passes.sandbox.extent)
+    batch, work = passes.placed(piece), Work()
     with work.counting():
         loss = passes.run(batch, piece)
     passes.recipe.work = work

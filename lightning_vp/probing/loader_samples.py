@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,10 @@ from lightning_vp.probing.sources import BatchForm, Parts, Source
 
 #: How far into a stream samples are taken. It may be sorted, and it may be endless.
 SCAN = 100_000
+
+
+class Larger(Exception):
+    """The samples take more memory than they were allowed. The source now knows their size, so ask for fewer."""
 
 
 def _chunked(items: Sequence[int], size: int, even_out: bool) -> list[Sequence[int]]:
@@ -45,6 +49,7 @@ class LoaderSamples(Source):
         passes_by: whether the Trainer's validation loop is to show its batches.
         indices: those that it draws from, if it is indexed.
         size: how many samples those stand for, over all processes.
+        most_bytes: how much this process may load for the next subset.
         limit: how many of its batches are to be used, if it is not indexed.
     """
 
@@ -58,7 +63,7 @@ class LoaderSamples(Source):
         self._nested, self._device, self._ours, self._purpose = nested, device, ours, (seed, role)
         self.indices = loaders.known_indices(loader)
         self.size, self.passes_by = 0, False
-        self.limit = math.inf
+        self.limit = self.most_bytes = math.inf
         self._reservoir: RowReservoir | None = None
         self._pool: Piece | list[Piece] | None = None
         self._impatient: bool | None = None
@@ -98,15 +103,31 @@ class LoaderSamples(Source):
         return max(batches.size_in_bytes(batch) / max(rows, 1), 1), batches.volume(batch) / max(rows, 1)
 
     def look(self) -> None:
-        """Find out how large its samples are, on all processes. An error is left for `select` to meet."""
-        row = self._seen
-        if self._row is None and self.indices:
-            with suppress(Exception):
+        if self._row is None and self._seen is None and self.indices:
+            with suppress(Exception):  # `select` will meet the error again
                 own_size = min(self.loader.batch_sampler.batch_size, len(self.indices))
                 rows = batches.RowCounter(self._example, own_size).rows
-                row, self._rows_an_item = self._note_rows(self._example, rows), rows / own_size
+                self._seen, self._rows_an_item = self._note_rows(self._example, rows), rows / own_size
         if self._row is None:
-            self._row = max(filter(None, self._ranks.gather(row)), default=None)
+            self._row = max(filter(None, self._ranks.gather(self._seen)), default=None)
+
+    def _within(self, pieces: Iterable[Piece]) -> list[Piece]:
+        """Load batches until they pass `most_bytes`. The first batch need not have been typical."""
+        loaded, size = [], 0
+        try:
+            with self._ranks.together():
+                for piece in pieces:
+                    loaded.append(piece)
+                    if (size := size + batches.size_in_bytes(piece.data)) > self.most_bytes:
+                        self._seen = self._note_rows([x.data for x in loaded], sum(x.rows for x in loaded))
+                        raise Larger
+        except Exception as error:
+            if not any(self._ranks.gather(isinstance(error, Larger))):
+                raise
+            self._row = None
+            self.look()
+            raise Larger from None
+        return loaded
 
     def _new_reservoir(self, batch: Any, rows: int) -> RowReservoir:
         self._seen = self._note_rows(batch, rows)
@@ -137,6 +158,7 @@ class LoaderSamples(Source):
         """Put the sample of a validation pass into use."""
         if self._reservoir is not None:
             self._pool, self._reservoir, self.version = self._reservoir.result(), None, self.version + 1
+            self._row = None
 
     def stop_waiting(self) -> None:
         """Try once to read the loader, if the validation loop has not shown it yet."""
@@ -218,7 +240,8 @@ class LoaderSamples(Source):
             except Exception:  # `select` will meet the error again, and knows what to do
                 changed = True
             self.indices = loaders.known_indices(self.loader)
-            self.version += any(self._ranks.gather(changed))
+            if any(self._ranks.gather(changed)):
+                self.version, self._row, self._seen = self.version + 1, None, None
 
     def follows_its_indices(self) -> bool:
         """Say whether an index stands for one sample, and not for a fresh random one at each call."""
@@ -236,7 +259,7 @@ class LoaderSamples(Source):
         mark = None if internals.is_dealt_out(self.loader) else contents.fingerprint(self._example, None).tolist()
         everyone = self._ranks.gather((indices, mark))
         shared = all(theirs == (indices, mark) for theirs in everyone)
-        larger = any(self._ranks.gather(batches.volume(self._example) / own_size > 2 * form.volume / form.items))
+        larger = any(self._ranks.gather(self.weight * self._rows_an_item * form.items / form.rows > 2))
         self.size = len(indices) if shared else sum(len(theirs) for theirs, _ in everyone)
         positions = torch.randperm(len(indices), generator=generator_for(*self._purpose, "subset"))
         count = math.ceil(count * own_size / max(counter.rows, 1))
@@ -244,13 +267,15 @@ class LoaderSamples(Source):
 
         def load(groups: Sequence[Sequence[int]]) -> list[Piece]:
             pairs = zip(self.read(groups), groups, strict=True)
-            return [Piece(batch, counter(batch, len(group), form.sliceable), 0, placed=False) for batch, group in pairs]
+            return self._within(Piece(x, counter(x, len(group), form.sliceable), 0, placed=False) for x, group in pairs)
 
         # Batches of the training size score like training's. Larger samples, or ones that differ in shape, may not fit.
         if form.items != own_size and not (larger and own_size < form.items):
             try:
                 with self._ranks.together():
                     return self._laid_out(order, count, form.items, parts, shared, load)
+            except Larger:
+                raise
             except Exception:
                 pass
         if larger and parts > 1:  # validation itself keeps no graph

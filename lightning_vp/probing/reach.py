@@ -2,6 +2,7 @@
 
 A module owns all that hangs on it. Beyond that lie the Trainer, the data, classes, closures and globals, most of which
 a step never touches and some of which are huge. There an attribute is followed only if the code mentions its name.
+So is one of the module's own that holds bulky data, such as a replay buffer.
 """
 
 import argparse
@@ -62,7 +63,10 @@ _TRAINER = {
     "lr_schedulers": "lr_scheduler_configs",
 }
 #: Python calls these without the code's naming them.
-_IMPLICIT = {"forward", "__call__", "__getattr__", "__getitem__", "__setitem__", "__iter__", "__next__", "__enter__"}
+_IMPLICIT = {
+    *("forward", "backward", "__call__", "__getattr__", "__getitem__", "__setitem__", "__delitem__", "__contains__"),
+    *("__iter__", "__next__", "__len__", "__enter__", "__exit__", "__add__", "__iadd__", "__ior__", "__lshift__"),
+}
 #: What torch's optimizers and schedulers get at when code calls these, since torch's own code is not read.
 _IMPLIED = dict.fromkeys(
     ("step", "load_state_dict", "add_param_group"), frozenset({"optimizer", "param_groups", "state"})
@@ -72,6 +76,9 @@ _LONGEST_SEARCHED = 10_000
 _STORES = (list, deque, dict, OrderedDict, defaultdict)
 #: A shorter container of data is searched like any other. Of a longer one, so many items at each end are looked at.
 _SHORTEST_STORE, _INSPECTED = 256, 16
+_BULKY_NUMBERS = 1 << 18
+#: Code that mentions one of these may get at an attribute without naming it.
+_REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "__getattribute__", "exec", "deepcopy"}
 #: Outside the module, larger arrays are the data too. They are guarded and not copied.
 _LARGEST_COPIED = 64 << 20
 
@@ -158,6 +165,19 @@ def _is_store(container: Any) -> bool:
     return all(map(_is_data, ends)) and not all(isinstance(x, int | float | str | None) for x in ends)
 
 
+def _is_bulky(value: Any) -> bool:
+    """Say whether a value is a large array or a long container of data."""
+    if isinstance(value, Tensor | np.ndarray):
+        return (
+            type(value) in (Tensor, np.ndarray)
+            and (value.numel() if isinstance(value, Tensor) else value.size) > _BULKY_NUMBERS
+            and _is_data(value)
+        )
+    if type(value) not in (*_STORES, set) or len(value) < _SHORTEST_STORE:
+        return False
+    return all(map(_is_data, islice(value.values() if isinstance(value, dict) else value, _INSPECTED)))
+
+
 @dataclass(frozen=True)
 class Binding:
     """One name in a dict, a class, a closure or an object with slots, where its neighbours are not ours to touch."""
@@ -218,10 +238,16 @@ class Reach:
         self._gates: list[tuple[Any, Any, set[str]]] = []
         self._seen: dict[int, object] = {}
         self._outside = False
-        self._walk(list(roots))
-        self._outside = True
-        while found := self._open_gates():
-            self._walk(found)
+        self._bulky: list[tuple[str, object]] = []
+        inside = list(roots)
+        while inside:
+            self._outside = False
+            self._walk(inside)
+            self._outside = True
+            while found := self._open_gates():
+                self._walk(found)
+            any_name = bool(self._names & _REFLECTION)
+            inside = [x for name, x in self._bulky if (any_name or name in self._names) and id(x) not in self._seen]
 
     def _walk(self, pending: list[Any]) -> None:
         while pending:
@@ -318,6 +344,8 @@ class Reach:
         for name, value in attributes.items():
             if (kind := _kind(type(value))) in ("outer", "table") or (kind == "object" and _is_shared(value)):  # type: ignore[arg-type]
                 leading_out[name] = value
+            elif kind != "atom" and not self._outside and _is_bulky(value) and _package(type(item)) not in _FRAMEWORKS:
+                self._bulky.append((name, value))
             elif kind != "atom":
                 inner.append(value)
         if leading_out:

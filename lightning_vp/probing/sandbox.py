@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lightning_vp.core.randomness import borrowed_global_streams, seed_global_streams
 from lightning_vp.core.space import ParameterSpace, storage_of
 from lightning_vp.probing import environment, internals, observers
-from lightning_vp.probing.snapshot import SavedBuffers, Snapshot, has_values, load, same_bits
+from lightning_vp.probing.snapshot import Extent, SavedBuffers, Snapshot, has_values, load, same_bits
 from lightning_vp.probing.stage import Stage
 from lightning_vp.probing.stores import stand_in_for
 from lightning_vp.probing.withheld import Withheld
@@ -64,7 +64,7 @@ class Sandbox:
         self._snapshot = self._start = subject.stage.snapshot(
             subject.module, subject.loss_fn, self._space.parameters, *replaced
         )
-        self._modules, self.extent = self._snapshot.reach.modules, self._snapshot.extent
+        self._modules = self._snapshot.reach.modules
         self._sharded = [module for module in self._modules if self._space.sharded and hasattr(module, "reshard")]
         self._evaluated: list[nn.Module] = []
         self._passes = 0
@@ -193,6 +193,11 @@ class Sandbox:
     def tensors(self) -> list[Tensor]:
         """Those that a pass can reach."""
         return self._snapshot.reach.tensors
+
+    @property
+    def extent(self) -> Extent:
+        """How much state it guards."""
+        return self._snapshot.extent
 
     def was_written(self) -> bool:
         """Say whether the last pass left anything for the next to find, were there no `rewind` between them."""

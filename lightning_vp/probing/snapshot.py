@@ -1,6 +1,7 @@
 """Saves the state that code can reach, and puts back in place whatever has changed."""
 
 import copy
+import math
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -64,6 +65,9 @@ class _SavedArray:
         self.array, self.value, self.written = array, array.copy(), False
 
     def changed(self) -> bool:
+        if self.array.dtype.kind in "biuf" and self.array.itemsize <= 8 and type(self.array) is np.ndarray:
+            bits = f"u{self.array.itemsize}"
+            return not np.array_equal(self.array.view(bits), self.value.view(bits))
         return self.array.tobytes() != self.value.tobytes()
 
     def restore(self, thorough: bool) -> None:
@@ -149,11 +153,19 @@ def _mark(item: Any) -> object:
 
 
 class Extent(NamedTuple):
-    """How many containers and arrays a snapshot has saved, and the numbers in those arrays."""
+    """What a snapshot has saved: containers, the items in them, arrays, and the numbers in those.
+
+    Attributes:
+        swept: the items that are looked at after each pass.
+        written: the numbers that are written back after each.
+    """
 
     containers: int = 0
+    items: int = 0
+    swept: int = 0
     arrays: int = 0
     numbers: int = 0
+    written: int = 0
 
 
 class Snapshot:
@@ -169,9 +181,16 @@ class Snapshot:
         self.generators = SavedGenerators(reach.generators)
         tensors = [tensor for tensor in reach.tensors if id(tensor) not in unsaved and has_values(tensor)]
         self._values: list[_SavedTensor | _SavedArray] = [*map(_SavedTensor, tensors), *map(_SavedArray, reach.arrays)]
-        numbers = sum(x.numel() for x in tensors) + sum(x.size for x in reach.arrays)
-        self.extent = Extent(len(reach.containers), len(self._values), numbers)
         self._marks = [(item, _mark(item)) for item in reach.guarded]
+
+    @property
+    def extent(self) -> Extent:
+        """Its size, and what restoring it has taken so far."""
+        reach, items = self.reach, sum(map(len, self.reach.containers))
+        swept = items - sum(map(len, reach.stores.values())) * 2 // 3
+        sizes = [(math.prod(value.value.shape) * value.value.itemsize // 4, value.written) for value in self._values]
+        written = sum(size for size, written in sizes if written)
+        return Extent(len(reach.containers), items, swept, len(sizes), sum(size for size, _ in sizes), written)
 
     def from_now(self) -> "Snapshot":
         """Return a snapshot that has the same values, and the structure as it now stands, without the stores."""

@@ -74,8 +74,12 @@ class Source(ABC):
 
     @property
     def weight(self) -> float:
-        """How many training samples one of its samples is as large as, or 1 if it is not much larger."""
+        """The size of its samples over that of the first training batch's, or 1 if they are not much larger."""
         return 1.0
+
+    @abstractmethod
+    def look(self) -> None:
+        """Agree with the other processes on how large its samples are now."""
 
     @abstractmethod
     def fitting(self, parts: int) -> float:
@@ -111,7 +115,7 @@ class TrainingBatches(Source):
         self._waiting: list[tuple[float, Piece]] = []
         self._trained: list[tuple[float, Piece]] = []
         self._before: Piece | None = None
-        self._capacity = math.inf
+        self._capacity, self._weighed = math.inf, (0, 1.0)
         self._by_row: list[Tensor] = []
         self._small: list[tuple[Any, int]] = []
         self._by_batch: list[Tensor] = []
@@ -123,6 +127,16 @@ class TrainingBatches(Source):
         """The fingerprints of the rows or, where a batch cannot be cut into rows, of the batches."""
         self._note_small_batches()
         return self._by_row if self._form.sliceable else self._by_batch
+
+    def look(self) -> None:
+        if self._weighed[0] != self.version:
+            pieces = self._reservoir.pieces[:4]
+            size = sum(batches.size_in_bytes(x.data) for x in pieces) / max(sum(x.rows for x in pieces), 1)
+            self._weighed = self.version, max(self._ranks.gather(size / self.row_bytes))
+
+    @property
+    def weight(self) -> float:
+        return self._weighed[1] if self._weighed[1] > 2 else 1.0  # they may have grown since the first batch
 
     def fitting(self, parts: int) -> float:
         return self.room / 2 / self.row_bytes * self._ranks.size  # the next epoch's sample is gathered beside this one
