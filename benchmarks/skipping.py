@@ -63,7 +63,8 @@ def missed_skips(options) -> None:
     rows = []
     for size, threshold in ((5_000, 1e-3), (10_000, 1e-2), (57_500, 0.3)):
         module, train, heldout = _setting(options, size)
-        skip = vp.SkipSGD(heldout=common.loader(heldout, 250), threshold=threshold, patience=10**6)
+        whole = common.loader(heldout, 250, drop_last=False)  # the same samples as the exact rule has
+        skip = vp.SkipSGD(heldout=whole, threshold=threshold, patience=10**6)
         common.fit(module, train, [exact := _Exact(skip, heldout), skip], max_steps=2000)
         counts = [exact.outcomes.count(outcome) for outcome in ((True, True), (True, False), (False, True))]
         rows.append([f"{size:,}", threshold, *counts])
