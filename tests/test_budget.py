@@ -376,3 +376,22 @@ def test_bulky_data_that_the_step_finds_by_a_computed_name_is_put_back(fit):
 def test_a_long_fit_that_is_stopped_unforeseen_has_curves(fit):
     result = fit(Model(mlp()), [StopsAt(60), *vp.diagnostics()], *blob_loaders(1600), max_epochs=5000)
     assert min(len(result[tag]) for tag in CURVES) >= 5
+
+
+class History(collections.UserList):
+    """Python's own code does the appending, so no code that is searched names `data`."""
+
+
+@pytest.mark.parametrize("kind", [History, collections.deque])
+def test_a_long_history_is_put_back_however_it_is_held(fit, kind):
+    def loss(module, batch):
+        module.past.append(torch.rand(1))
+        module.past.copy()[-1].add_(1)
+        return cross_entropy(module, batch)
+
+    def build():
+        vars(module := Model(mlp(), loss)).update(past=kind(torch.zeros(300, 1).unbind()))
+        return module, *blob_loaders()
+
+    results = fit_with_and_without(fit, build, vp.diagnostics(every_n_steps=2), max_steps=4)
+    assert torch.equal(*(torch.stack(list(x.module.past)) for x in results))

@@ -65,7 +65,7 @@ _TRAINER = {
 #: Python calls these without the code's naming them.
 _IMPLICIT = {
     *("forward", "backward", "__call__", "__getattr__", "__getitem__", "__setitem__", "__delitem__", "__contains__"),
-    *("__iter__", "__next__", "__len__", "__enter__", "__exit__", "__add__", "__iadd__", "__ior__", "__lshift__"),
+    *("__iter__", "__next__", "__len__", "__enter__", "__exit__", "__add__", "__iadd__", "__ior__", "__setattr__"),
 }
 #: What torch's optimizers and schedulers get at when code calls these, since torch's own code is not read.
 _IMPLIED = dict.fromkeys(
@@ -176,6 +176,12 @@ def _is_bulky(value: Any) -> bool:
     if type(value) not in (*_STORES, set) or len(value) < _SHORTEST_STORE:
         return False
     return all(map(_is_data, islice(value.values() if isinstance(value, dict) else value, _INSPECTED)))
+
+
+def _code_is_read(item: object) -> bool:
+    """Say whether all methods that might get at an object's own attributes are searched. A framework's are not."""
+    bases = [type(item)] if isinstance(item, nn.Module) else type(item).__mro__
+    return all(_package(base) not in _FRAMEWORKS - {"builtins", "abc", "typing"} for base in bases)
 
 
 @dataclass(frozen=True)
@@ -344,7 +350,7 @@ class Reach:
         for name, value in attributes.items():
             if (kind := _kind(type(value))) in ("outer", "table") or (kind == "object" and _is_shared(value)):  # type: ignore[arg-type]
                 leading_out[name] = value
-            elif kind != "atom" and not self._outside and _is_bulky(value) and _package(type(item)) not in _FRAMEWORKS:
+            elif kind != "atom" and not self._outside and _is_bulky(value) and _code_is_read(item):
                 self._bulky.append((name, value))
             elif kind != "atom":
                 inner.append(value)

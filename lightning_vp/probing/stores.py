@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from lightning_vp.probing import batches
@@ -36,8 +36,13 @@ class Store:
         if self.touched:
             self.base.clear(self)
             getattr(self.base, "update" if issubclass(self.base, dict) else "extend")(self, self._original)
-        self._own: dict[int, Any] = {}
+        self._own.clear()
         self.touched = False
+
+    @cached_property
+    def _own(self) -> dict[int, Any]:
+        """The items that are copies already, by id."""
+        return {}
 
     def _copy_of(self, item: Any) -> Any:
         if id(item) not in self._own:
