@@ -18,6 +18,8 @@ _OPEN_HORIZON = 10_000
 _LONG = 3
 #: A figure is dropped if it cannot have this many points on a small sample. That of the losses is twice as large.
 _FEWEST_POINTS, _SMALL = 3, 16
+#: Losses on fewer samples than this rarely show the onset of memorisation.
+_TESTED = 256
 #: The most of the credit that is held back for the final measurement, and that the losses claim before other figures.
 _FINAL_SHARE, _LEADING_SHARE = 1 / 4, 0.4
 #: The k-th measurement falls at k²/(k + _RAMP) intervals, which is dense at first.
@@ -118,7 +120,8 @@ class Budget:
         self._horizon = min(planned or math.inf, _OPEN_HORIZON) if may_stop or not planned else planned
         # A long fit too spends its allowance on its first steps, where its share has not yet paid for anything.
         self._open = may_stop or not planned or credit.share * planned > _LONG * credit.allowance
-        self._whole_final = _price(_all_at((job for job in jobs if job.at_rest), sizes[-1]), 1)
+        at_rest = _all_at((job for job in self._others if job.at_rest), self._small)
+        self._whole_final = _price(at_rest | _all_at(self._leading, sizes[-1]), 1)
         self._least_final = _price(_all_at(self._leading, sizes[0]), 1)
         self._allocation = self._allocate(self._horizon, POINTS)
         self.kept = set(self._allocation.sizes)
@@ -140,9 +143,11 @@ class Budget:
         if fewest * self._shared + _price(least, fewest) > spendable:
             return _Allocation()
         claim, rest = _LEADING_SHARE * room, room - _price(_all_at(self._others, small), points)
-        if self._credit(steps) == self._credit.allowance and rest >= _price(least, points):
-            claim = min(claim, rest)  # the allowance is there to give every curve its points
         size = self._largest(leading, points, claim, self._small_leading)
+        if self._credit(steps) == self._credit.allowance and rest >= _price(least, points):
+            # The allowance is there to give every curve its points, but not at the price of the losses' tests.
+            smaller = self._largest(leading, points, min(claim, rest), self._small_leading)
+            size = size if smaller < _TESTED <= size else smaller
         left = room - _price(_all_at(leading, size), points) if leading else spendable - fewest * self._shared
         others: list[Job] = []
         for job in self._others:
