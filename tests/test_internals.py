@@ -141,3 +141,12 @@ def test_loaders_and_samplers():
     assert internals.unsharded_sampler(DistributedSampler(range(5), 2, 0)) == range(5)
     inner = SubsetRandomSampler([3, 4])
     assert internals.unsharded_sampler(DistributedSamplerWrapper(inner, num_replicas=2, rank=0)) is inner
+
+
+def test_views_and_a_modules_own_tables():
+    x, norm = torch.zeros(4), torch.nn.BatchNorm1d(2)
+    assert internals.share_memory(x, x[1:])
+    assert not internals.share_memory(x, x.clone())
+    parameters, buffers = internals.own_tables(norm)
+    assert parameters["weight"] is norm.weight
+    assert buffers["running_mean"] is norm.running_mean

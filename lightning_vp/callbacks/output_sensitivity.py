@@ -81,7 +81,7 @@ class _OutputMeter(Meter):
         if callback.curvature:
             self._eigenvalue_sample = context.sample("train", data.gradient_samples)
         self._cuts = self._probe.recipe.splits and data.form.sliceable and not callback.draws
-        least = DEFAULT_GROUPS * context.ranks.size * min(2 if self._cuts else data.form.rows, data.form.rows)
+        least = DEFAULT_GROUPS * context.ranks.size * (min(2, data.form.rows) if self._cuts else data.form.rows)
         samples = {role: context.sample(role, least=0 if callback.draws else least) for role in ("heldout", "train")}
         self._samples = {role: sample for role, sample in samples.items() if sample.possible}
         self._layers = layers_of(self._space.names) if context.needs.by_layer else {}

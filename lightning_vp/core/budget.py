@@ -38,7 +38,7 @@ class Credit:
     allowance: float
 
     def __call__(self, steps: float) -> float:
-        return max(self.allowance, self.share * steps) if steps else self.allowance
+        return max(self.allowance, self.share * steps)
 
 
 @dataclass(frozen=True, eq=False)

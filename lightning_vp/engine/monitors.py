@@ -57,6 +57,11 @@ class Monitors:
             stepwise = getattr(watcher, "interval", None) == "step"
             self._periods.append(watcher.frequency if stepwise else internals.steps_between_checkpoints(watcher))
 
+    @property
+    def owners(self) -> set[str]:
+        """The callbacks that measure for a check in either way."""
+        return self.at_rest | self.at_update
+
     def __bool__(self) -> bool:
         return bool(self._fresh_at_rest)
 

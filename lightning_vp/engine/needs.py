@@ -37,7 +37,7 @@ class Needs:
         noise_draws: how many independent draws of the virtual noise a measurement takes.
         noise: the schedules that it sets for all diagnostics. Without any, the noise is isotropic.
         by_layer: it asks all diagnostics for their figures by layer.
-        sample_losses: it scores both default samples at the weights, so that others get those losses for nothing.
+        sample_losses: it scores both default samples at the weights, and so has the first claim on the budget.
         essential: it judges updates with the probe, and its failure ends the fit.
         changes_training: it may drop updates.
         may_stop: it may end the fit early.

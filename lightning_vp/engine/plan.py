@@ -8,7 +8,7 @@ from lightning_vp.core.budget import Budget, Credit, Job, Tick
 from lightning_vp.engine.length import planned_steps, sure_steps
 from lightning_vp.engine.meter import Meter
 from lightning_vp.engine.prices import Prices
-from lightning_vp.engine.samples import Sample
+from lightning_vp.engine.samples import FEWEST, Sample
 from lightning_vp.engine.settings import Settings
 from lightning_vp.engine.state import FitState
 
@@ -18,7 +18,6 @@ _ALLOWANCE, _PLOTS, _IDLE = 2.7, 0.55, 0.22e-3
 _MARGIN = 0.1
 #: Where idle steps alone would use up the credit, this part of it is spent all the same.
 _LEAST_CREDIT = 0.25
-_FEWEST_SAMPLES = 4
 
 
 def credit_for(state: FitState, prices: Prices, budget: float, plots: bool) -> Credit:
@@ -39,7 +38,7 @@ def _sample_sizes(rows: int, most: int) -> list[int]:
     """Return sizes that grow by about √2: parts of a batch of `rows`, and then whole batches."""
     multiples = {round(2 ** (k / 2)) for k in range(2 * math.ceil(math.log2(max(most / rows, 1))) + 1)}
     parts = {2**k for k in range(rows.bit_length()) if 2**k <= rows / 2}
-    sizes = {size for size in parts | {rows * k for k in multiples} if _FEWEST_SAMPLES <= size < most}
+    sizes = {size for size in parts | {rows * k for k in multiples} if FEWEST <= size < most}
     return sorted({*sizes, math.ceil(most / rows) * rows})
 
 
@@ -50,11 +49,6 @@ class Entry:
     settings: Settings
     meter: Meter
     samples: Sequence[Sample]
-
-    def limit(self, size: float) -> None:
-        """Keep the samples whose size the user has left open within `size`."""
-        for sample in self.samples:
-            sample.limit = size
 
 
 class Plan:
@@ -78,7 +72,7 @@ class Plan:
         self._state, self._entries, self._planned = state, entries, planned_steps(state.trainer)
         self._periods = {name: x.settings.every_n_steps for name, x in entries.items() if x.settings.every_n_steps}
         self._paced = {name: entry for name, entry in entries.items() if name not in self._periods}
-        self._monitored = state.monitors.at_rest | state.monitors.at_update
+        self._monitored = state.monitors.owners
         self._share = next((x.settings.budget for x in entries.values()), 1.0)
         most = max((sample.full_size for x in self._paced.values() for sample in x.samples), default=1)
         sizes = _sample_sizes(rows, max(state.ranks.gather(most)))
@@ -101,27 +95,26 @@ class Plan:
             sample.reserve()
         self._ticks, self._last = self._budget.ticks(), None
         self._next: Tick | None = next(self._ticks, None)
-        self._due: dict[Job, int] = {}
+        self._due: set[Job] = set()
         self._owed: set[str] = set()
         while self._next and self._next.step < state.step:
             self._last, self._next = self._next, next(self._ticks, None)
-        self._upcoming = {name: state.step + -(state.step + 1) % period for name, period in self._periods.items()}
+        self._upcoming = {name: self._next_period(name, state.step) for name in self._periods}
         self._apply(self._next.sizes if self._next else {}, or_else=sizes[0])
 
     def _jobs_of(self, name: str, sizes: Sequence[int]) -> list[Job]:
         """Ask a meter what it would cost at each size. The first process's answer holds for all."""
         entry, tables = self._paced[name], []
         for size in sizes:
-            entry.limit(math.inf if name in self._monitored else size)
+            self._limit(name, size)
             tables.append((entry.meter.cost, dict(entry.meter.extras), sum(x.loading_cost for x in entry.samples)))
         costs, extras, loading = (
             dict(zip(sizes, column, strict=True)) for column in zip(*self._state.ranks.gather(tables)[0], strict=True)
         )
-        tags, free = entry.settings.tags, dict.fromkeys(sizes, 0.0)
-        at_rest = not (tags and all(tag.at_update for tag in tags))
+        free = dict.fromkeys(sizes, 0.0)
         leads = entry.settings.needs.sample_losses or not entry.settings.needs.batches
         parts = list(extras[sizes[0]])
-        main = Job((name, None), costs, free if parts else loading, leads, at_rest)
+        main = Job((name, None), costs, free if parts else loading, leads, entry.settings.at_rest)
         once = {size: cost / max(len(parts), 1) for size, cost in loading.items()}
         return [main, *(Job((name, x), {size: extras[size][x] for size in sizes}, once, after=main) for x in parts)]
 
@@ -143,20 +136,28 @@ class Plan:
                 f"pass {remedy}`every_n_steps`."
             )
 
+    def _limit(self, name: str, size: int) -> None:
+        """Keep a meter's samples within `size`, unless a monitor waits for its figures."""
+        for sample in self._paced[name].samples:
+            sample.limit = math.inf if name in self._monitored else size
+
     def _apply(self, sizes: Mapping[Job, int], or_else: int = 0) -> None:
-        for name, entry in self._paced.items():
+        for name in self._paced:
             size = max((size for job, size in sizes.items() if job.name[0] == name), default=or_else)
-            entry.limit(math.inf if name in self._monitored else size)
+            self._limit(name, size)
+
+    def _next_period(self, name: str, step: int) -> int:
+        return step + -(step + 1) % self._periods[name]
 
     def reach(self, step: int) -> set[str]:
         """Return the meters that are due at `step`, or have been since they were last `paid`."""
         for name, due in self._upcoming.items():
             if due <= step:
                 self._owed.add(name)
-                self._upcoming[name] = step + 1 + -(step + 2) % self._periods[name]
+                self._upcoming[name] = self._next_period(name, step + 1)
         while self._next and self._next.step <= step:
             self._last, self._next = self._next, next(self._ticks, None)
-            self._due |= self._last.sizes
+            self._due.update(self._last.sizes)
             self._apply(dict(sorted(self._last.loaded, key=lambda pair: pair[1])))
             for name in {job.name[0] for job in self._last.sizes}:
                 settings = self._entries[name].settings
@@ -178,7 +179,7 @@ class Plan:
     def paid(self, names: Collection[str]) -> None:
         """Count one measurement of each."""
         self._owed = self._owed.difference(names)
-        self._due = {job: size for job, size in self._due.items() if job.name[0] not in names}
+        self._due = {job for job in self._due if job.name[0] not in names}
 
     def final(self) -> set[str]:
         """Size the samples for the final weights, and return the meters that can be afforded there."""

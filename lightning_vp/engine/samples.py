@@ -27,7 +27,7 @@ from lightning_vp.probing.sources import Parts, Source
 from lightning_vp.probing.withheld import Withheld
 
 #: No sample is smaller than the first. One that needs more gets up to the second, however large its items.
-_FEWEST, _FEW = 4, 16
+FEWEST, _FEW = 4, 16
 #: How often a subset is made smaller because its samples have turned out larger.
 _ATTEMPTS = 6
 _AFTER_VALIDATION = "They start after the first validation. To have them sooner, pass `heldout=` a loader of its own"
@@ -74,7 +74,7 @@ class Sample:
         self._rows = self._data.form.rows * self._state.ranks.size
         # A loss that does not split by sample may mean something else on a smaller batch.
         cuts = probe.recipe.method and self._data.form.sliceable
-        self._fewest, self._least = _FEWEST if cuts else self._rows * parts, least
+        self._fewest, self._least = FEWEST if cuts else self._rows * parts, least
         self._urgent = urgent or bool(self._state.monitors)
         self._usable = self._strict = True
         self.limit = math.inf
@@ -111,7 +111,7 @@ class Sample:
         return int(min(self._asked, max(most, self._floor(source))))
 
     def _floor(self, source: Source) -> float:
-        return max(self._fewest / source.weight, _FEWEST, 2 * self._parts)
+        return max(self._fewest / source.weight, FEWEST, 2 * self._parts)
 
     @property
     def _population(self) -> float:

@@ -76,6 +76,11 @@ class Settings:
         self.run_card = ""
 
     @property
+    def at_rest(self) -> bool:
+        """Whether it has anything to measure without an update, as at the final weights."""
+        return not (self.tags and all(tag.at_update for tag in self.tags))
+
+    @property
     def name(self) -> str:
         """What its state is saved under: the class that declares its tags, or else the first of tags of its own."""
         if "tags" in vars(self) and self.tags:

@@ -59,7 +59,7 @@ class Trajectory:
         saved: dict[str, Any] | None,
     ) -> None:
         trainer = state.trainer
-        self._state, self._data, self._optimizer, self._first_step = state, data, optimizer, state.step
+        self._state, self._data, self._optimizer = state, data, optimizer
         self._diagnostics = {diagnostic.name: diagnostic for diagnostic in diagnostics}
         self._seed = diagnostics[0].seed
         self._index = [known is optimizer for known in trainer.optimizers].index(True)
@@ -112,7 +112,7 @@ class Trajectory:
         credit = partial(credit_for, state, prices, plots=all(x.figures for x in diagnostics.values()))
 
         def context_for(diagnostic: Definition) -> Context:
-            free = diagnostic.every_n_steps or diagnostic.name in state.monitors.at_rest | state.monitors.at_update
+            free = diagnostic.every_n_steps or diagnostic.name in state.monitors.owners
             return Context(
                 *(trainer, self._optimizer, self._index, self._space, state.ranks, self._data, state.needs),
                 *(
@@ -265,7 +265,7 @@ class Trajectory:
 
     def measure_at_rest(self, names: Collection[str] | None = None) -> None:
         """Measure the current weights, with the named diagnostics or all that can."""
-        able = [name for name, x in self._diagnostics.items() if not (x.tags and all(t.at_update for t in x.tags))]
+        able = [name for name, x in self._diagnostics.items() if x.at_rest]
         with self._moment(None) as moment:
             self.probes.stand_at_rest()
             self._measure(moment, [name for name in able if names is None or name in names])

@@ -22,6 +22,8 @@ from lightning_vp.probing.sources import BatchForm, Parts, Source
 
 #: How far into a stream samples are taken. It may be sorted, and it may be endless.
 SCAN = 100_000
+#: A stream's reservoir holds its rows several times over while it merges them, beside the sample in use.
+_STREAM_SHARE = 1 / 8
 
 
 class Larger(Exception):
@@ -95,8 +97,7 @@ class LoaderSamples(Source):
         return self._pool.rows if isinstance(self._pool, Piece) else sum(piece.rows for piece in self._pool)
 
     def fitting(self, parts: int) -> float:
-        # A stream's reservoir holds its rows several times over while it merges them, beside the sample in use.
-        share = (2 / 3 if parts == 1 else 1 / 3) if self.indices is not None else 1 / 8
+        share = (2 / 3 if parts == 1 else 1 / 3) if self.indices is not None else _STREAM_SHARE
         return share * self.room / self.row_bytes * self._ranks.size
 
     def _note_rows(self, batch: Any, rows: int) -> tuple[float, float]:
@@ -131,7 +132,7 @@ class LoaderSamples(Source):
 
     def _new_reservoir(self, batch: Any, rows: int) -> RowReservoir:
         self._seen = self._note_rows(batch, rows)
-        fitting = max(self.room / 8 / self._seen[0], self.fixed, 2)
+        fitting = max(_STREAM_SHARE * self.room / self._seen[0], self.fixed, 2)
         self._capped = fitting < self.wanted
         return RowReservoir(int(min(self.wanted, fitting)), self._seed, self._form.sliceable, not self._capped)
 

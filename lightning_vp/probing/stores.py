@@ -46,7 +46,8 @@ class Store:
 
     def _copy_of(self, item: Any) -> Any:
         if id(item) not in self._own:
-            self._own[id(item := batches.clone(item))] = item
+            item = batches.clone(item)
+            self._own[id(item)] = item
         self.touched = True
         return item
 
