@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import random
 import uuid
 from dataclasses import dataclass
@@ -14,9 +15,17 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 import lightning_vp as vp
 from lightning_vp.reporting.tags import Catalogue
+from tests import simulated
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-QUIET = {"accelerator": DEVICE, "enable_progress_bar": False, "enable_model_summary": False}
+#: Many tests need float64, so a device other than CUDA is used only where `TEST_DEVICE` names it, as `.ci/gpu` does.
+DEVICE = os.environ.get("TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
+if DEVICE == "sim":
+    simulated.install()
+QUIET = {
+    "accelerator": "auto" if DEVICE == "sim" else DEVICE,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
 CALLBACKS = (*map(type, vp.diagnostics()), vp.GradientDecomposition, vp.SkipSGD)
 CATALOGUE = Catalogue(tag for callback in CALLBACKS for tag in callback.tags)
 
@@ -25,6 +34,14 @@ def seed_all(seed):
     torch.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
+
+
+def device_streams():
+    """The state of each accelerator's random stream."""
+    if DEVICE == "cpu":
+        return []
+    module = torch.get_device_module(DEVICE)
+    return [module.get_rng_state(index) for index in range(module.device_count())]
 
 
 @dataclass
@@ -77,7 +94,7 @@ def run_fit(folder, module, callbacks, train=None, val=None, *, seed=0, ckpt_pat
     trainer = package.Trainer(callbacks=list(callbacks), **{**defaults, "log_every_n_steps": 1, **options})
     seed_all(seed)
     trainer.fit(module, train, val, datamodule=datamodule, ckpt_path=ckpt_path)
-    streams = torch.get_rng_state(), torch.cuda.get_rng_state_all(), np.random.get_state()[1:], random.getstate()
+    streams = torch.get_rng_state(), device_streams(), np.random.get_state()[1:], random.getstate()
     return Result(trainer, module, streams)
 
 
@@ -93,6 +110,8 @@ def assert_identical(a, b, path="state"):
             assert_identical(x, y, f"{path}[{index}]")
     elif isinstance(a, torch.Tensor):
         a, b = (x.full_tensor() if hasattr(x, "full_tensor") else x.to_dense() for x in (a, b))
+        assert a.device == b.device, path
+        a, b = a.cpu(), b.cpu()
         torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True, msg=lambda message: f"{path}: {message}")
     elif isinstance(a, np.ndarray):
         assert np.array_equal(a, b), path
@@ -126,7 +145,7 @@ def messages(caught):
 
 
 def flat(tensors):
-    return np.concatenate([t.detach().to_dense().double().cpu().reshape(-1).numpy() for t in tensors])
+    return np.concatenate([t.detach().to_dense().cpu().double().reshape(-1).numpy() for t in tensors])
 
 
 class Recorder(L.Callback):
@@ -146,7 +165,7 @@ class Recorder(L.Callback):
         parameters = list(module.parameters())
         self.weights.append(flat(parameters))
         self.gradients.append(flat(torch.zeros_like(p) if p.grad is None else p.grad for p in parameters))
-        self.rates.append(flat(torch.full_like(p, rate.get(id(p), 0.0), dtype=torch.float64) for p in parameters))
+        self.rates.append(np.concatenate([np.full(p.numel(), float(rate.get(id(p), 0.0))) for p in parameters]))
         self.batches.append(self._group)
         self._group = []
 
