@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+import weakref
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -14,6 +15,12 @@ _HostGenerator = torch.Generator
 
 class DeviceGenerator(_HostGenerator):
     """It draws what a CPU generator with the same seed draws, so that figures can be compared with the CPU's."""
+
+    #: A kernel is handed a new Python object around the same C++ one, whose address tells it apart.
+    by_address = weakref.WeakValueDictionary()
+
+    def __init__(self):
+        self.by_address[self._cdata] = self
 
     @property
     def device(self):

@@ -65,7 +65,7 @@ class _Kernel:
             return [self._to_host(name, item, outputs) for item in value]
         elif isinstance(value, torch.device):
             return memory.HOST
-        elif name == "generator" and value is not None and not isinstance(value, DeviceGenerator):
+        elif name == "generator" and value is not None and value._cdata not in DeviceGenerator.by_address:
             raise RuntimeError(f"Expected a {NAME} generator for {self.op}, but found one on the CPU.")
         return value
 
