@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lightning_vp.callbacks.batch_abnormality import BatchAbnormality
 from lightning_vp.callbacks.gradient_decomposition import GradientDecomposition
@@ -59,7 +60,7 @@ def diagnose(
         BatchAbnormality(**shared),
         GradientDecomposition(**shared),
     ]
-    device, snapshot = module.device, Snapshot([module])
+    snapshot = Snapshot([module], written=None if ckpt_path else ())
     try:
         saved = {} if ckpt_path is None else _load(module, ckpt_path)
         if not any(p.requires_grad for p in module.parameters()):  # as after `freeze()`
@@ -69,10 +70,10 @@ def diagnose(
         covariance = PredictableCovariance({"isotropic": Isotropic(sigma)}, **shared)
         optimizer = torch.optim.SGD(module.parameters())
         trainer = _trainer_at_the_end(module, optimizer, train, saved)
-        if (batch := next(loaders.read(train, 0, device, ours=True), None)) is None:
+        if (batch := next(loaders.read(train, 0, ours=True), None)) is None:
             raise ValueError("`train` gives no batches. Pass a loader of the data that the module was trained on.")
         fit = Fit(trainer, [covariance, *callbacks])
-        with borrowed_global_streams(0, device), fit.state.stage.running("validate"):
+        with borrowed_global_streams(0), fit.state.stage.running("validate"):
             batch = internals.transfer(trainer, batch)
         fit.measure_without_training(batch, optimizer)
     finally:
@@ -84,7 +85,7 @@ def diagnose(
 
 def _load(module: Any, path: str | os.PathLike[str]) -> dict[str, Any]:
     """Load the weights in a file, and return its contents if it is a Lightning checkpoint."""
-    saved = torch.load(path, map_location=module.device, weights_only=True)
+    saved = torch.load(path, map_location="cpu", weights_only=True)
     weights = saved.get("state_dict", saved) if isinstance(saved, Mapping) else {}
     if not weights.keys() & module.state_dict().keys():
         raise ValueError(
@@ -102,8 +103,9 @@ def _trainer_at_the_end(module: Any, optimizer: Any, train: Any, saved: dict[str
     if saved:
         epoch, step = internals.last_epoch(saved) if "loops" in saved else saved["epoch"], saved["global_step"]
     trainer = Trainer(
-        accelerator=device.type,
-        devices=[device.index] if device.type == "cuda" else 1,
+        accelerator=device.type if device.type in ("cuda", "mps") else "cpu",  # only the strategy's device is read
+        devices=1,
+        strategy=SingleDeviceStrategy(device),
         precision="64-true" if module.dtype == torch.float64 else "32-true",
         max_epochs=last.max_epochs if last else epoch + 1,
         max_steps=last.max_steps if last else max(step, 1),

@@ -11,6 +11,7 @@ from lightning_vp.engine.diagnostic import Diagnostic
 from lightning_vp.engine.meter import Meter
 from lightning_vp.engine.moment import Moment
 from lightning_vp.engine.needs import Needs
+from lightning_vp.probing.passes import Scores
 from lightning_vp.probing.pieces import Piece
 from lightning_vp.reporting.tags import Tag
 
@@ -60,9 +61,12 @@ class _DecompositionMeter(Meter):
         space = self.context.space
         return space.dot(a, b) / (space.norm(a) * space.norm(b))
 
+    def _scores(self, moment: Moment, pieces: list[Piece]) -> Scores:
+        return moment.scores(self._probe, pieces, by_sample=self._probe.recipe.splits)
+
     def _gradient(self, moment: Moment, pieces: list[Piece]) -> Tensor:
         """Return the gradient of the loss that is logged, which with padding is not the mean of the batches' losses."""
-        scores, passes = moment.scores(self._probe, pieces, by_sample=False), moment.passes(self._probe)
+        scores, passes = self._scores(moment, pieces), moment.passes(self._probe, dtype=None)
         if scores.samples is None or self._probe.recipe.method == "given":
             return passes.gradient(scores.pieces)
         return passes.weighted_gradient(scores, torch.full_like(scores.samples, 1 / len(scores.samples)))
@@ -79,14 +83,18 @@ class _DecompositionMeter(Meter):
         scalars |= dict.fromkeys(tag for tag in _TAGS if moment.update or "/dataset/" in tag)
         terms = []
         for role, pieces in sets.items():
-            if not (pieces and moment.scores(self._probe, pieces, by_sample=False).pieces):
+            if not (pieces and self._scores(moment, pieces).pieces):
                 continue
             tag, gradient = f"vp_decomposition/{role}", self._gradient(moment, pieces)
             scalars[f"{tag}/distance_to_heldout"] = norm(gradient - expected)
             scalars[f"{tag}/cosine_to_heldout"] = self._cosine(gradient, expected)
-            loss = moment.scores(self._probe, pieces, by_sample=False).mean
+            loss = self._scores(moment, pieces).mean
             split = decompose(
-                rate, loss, gradient, expected, partial(moment.passes(self._probe).weighted_gradient, scores)
+                rate,
+                loss,
+                gradient,
+                expected,
+                partial(moment.passes(self._probe, dtype=None).weighted_gradient, scores),
             )
             terms.append(vars(split) if split else {"loss": gradient})
             scalars |= {f"{tag}/norm/{name}": norm(term) for name, term in terms[-1].items()}

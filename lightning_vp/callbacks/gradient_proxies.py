@@ -27,8 +27,10 @@ from lightning_vp.engine.meter import Meter
 from lightning_vp.engine.moment import Moment, PendingUpdate
 from lightning_vp.engine.needs import Needs
 from lightning_vp.probing import internals
+from lightning_vp.probing.environment import temporarily
 from lightning_vp.probing.internals import class_names
-from lightning_vp.probing.pieces import Piece, count_of, paired, partition
+from lightning_vp.probing.pieces import Piece, count_of, halved, paired, partition
+from lightning_vp.probing.rounding import DITHERED, TOLERATED, unresolved
 from lightning_vp.probing.withheld import Withheld
 from lightning_vp.reporting import findings
 from lightning_vp.reporting.findings import NOISE_SCALE
@@ -147,7 +149,10 @@ class _GradientMeter(Meter):
         groups = GROUPS * (2 * prices.call + 8 * prices.vector) + 1e-3 * prices.second
         extras = {_NOISE: self._train.steps * prices.gradient + groups}
         if self._heldout.possible:
-            passes = (1 + perturbed) * (self._heldout.steps * prices.gradient + 6 * prices.vector)
+            recipe = self._probe.recipe
+            widened = (1 + perturbed) * (prices.float32 if recipe.widens else 1) + DITHERED * bool(recipe.floor)
+            passes = (widened + (recipe.rounds and recipe.widens)) * self._heldout.steps * prices.gradient
+            passes += (1 + perturbed) * 6 * prices.vector
             extras[_DEVIATION] = passes + perturbed * prices.draw + 7e-3 * prices.second
         return extras
 
@@ -204,11 +209,16 @@ class _GradientMeter(Meter):
             )
 
     def _gradient(
-        self, moment: Moment, pieces: list[Piece], offset: Tensor | None = None, consume: bool = False
+        self,
+        moment: Moment,
+        pieces: list[Piece],
+        offset: Tensor | None = None,
+        consume: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> Tensor:
         """Return g on `pieces`, on the scale of a training batch's gradient."""
-        gradient, recipe = moment.passes(self._probe, train=True).gradient(pieces, offset, consume), self._probe.recipe
-        return gradient.mul_(recipe.batch_size) if recipe.summed else gradient
+        gradient = moment.passes(self._probe, True, dtype).gradient(pieces, offset, consume)
+        return gradient.mul_(self._probe.recipe.batch_size) if self._probe.recipe.summed else gradient
 
     def measure(self, moment: Moment) -> None:
         update, self._last_step = moment.pending(), moment.step
@@ -262,7 +272,7 @@ class _GradientMeter(Meter):
         if halves := update.halves():
             forms = work((1, halves.pop()) for _ in range(2))
         else:
-            moment.passes(self._probe, train=True)
+            moment.passes(self._probe, train=True, dtype=None)
             forms = self._on_groups(moment, update.batches, parts, work)
         if forms is None and count_of(update.batches) >= context.data.update_size:
             context.notes.limit(
@@ -305,35 +315,64 @@ class _GradientMeter(Meter):
         elif result is not None:
             moment.scalars[f"{NOISE_SCALE}/at_least"] = result.lower
 
+    def _heldout_gradient(self, moment: Moment, parts: list[list[Piece]], dtype: torch.dtype | None) -> HeldOutGradient:
+        recipe = self._probe.recipe
+        if dtype and recipe.splits and recipe.sliceable and self._cuts == "freely" and self._least == 1:
+            # Half a batch keeps about as much for its backward pass in float32 as a whole one does in training.
+            parts = [halved(pieces, self.context.ranks) for pieces in parts]
+        halves = [Half(count_of(pieces), partial(self._gradient, moment, pieces, dtype=dtype)) for pieces in parts]
+        return HeldOutGradient(self.context.space, halves)
+
     def _against_heldout(self, moment: Moment, update: PendingUpdate, parts: list[list[Piece]]) -> None:
-        halves = [Half(count_of(pieces), partial(self._gradient, moment, pieces)) for pieces in parts]
-        heldout = HeldOutGradient(self.context.space, halves)
-        deviations = heldout.deviation(update.gradient if any(update.present) else self._absent, moment.geometries)
+        recipe, geometries = self._probe.recipe, moment.geometries
+        heldout = self._heldout_gradient(moment, parts, None)
+        deviations = heldout.deviation(update.gradient if any(update.present) else self._absent, geometries)
+        if recipe.rounds and recipe.widens:  # ḡ(W) must be rounded as ḡ(W+ζ) is
+            del heldout
+            heldout = self._heldout_gradient(moment, parts, torch.float32)
         seeds = [
             seed_for(self._callback.seed, moment.step, "sensitivity", draw) for draw in range(self._callback.draws)
         ]
-        sensitivities = heldout.sensitivity(moment.geometries, seeds)
-        for geometry, deviation in zip(moment.geometries, deviations, strict=True):
-            draws = sensitivities[geometry.name]
-            self._log(moment, geometry, deviation, draws)
+        sensitivities, floors = heldout.sensitivity(geometries, seeds), None
+        if recipe.floor:
+            with temporarily(moment.passes(self._probe, train=True), "dither", seeds[0]):
+                floors = heldout.change(None, geometries)
+        terms = {}
+        for number, (geometry, deviation) in enumerate(zip(geometries, deviations, strict=True)):
+            draws, floor = sensitivities[geometry.name], floors and floors[number]
+            self._log(moment, geometry, deviation, draws, floor or None)
             if geometry.realised is not None:  # the reference depends on ξ_t, so a fresh ζ will not do [125]
-                draws = [heldout.sensitivity_at(geometry.realised.clone(), geometry)]
-                moment.scalars[f"vp_sensitivity/{geometry.name}/realised"] = draws[0].raw.reference.shares.sum()
+                draws = heldout.change(geometry.realised.clone(), [geometry])
+                realised = draws[0].raw.reference.shares.sum()
+                if not floor or floor.raw.reference.shares.sum() <= TOLERATED * realised:
+                    moment.scalars[f"vp_sensitivity/{geometry.name}/realised"] = realised
             raw = deviation.raw.reference + _mean([draw.raw for draw in draws]).reference
             crossed = [draw.debiased for draw in draws if draw.debiased]
             debiased = (deviation.debiased, _mean(crossed)) if deviation.debiased else None
-            moment.shared.setdefault(Terms, {})[geometry.name] = Terms(raw.by_group, debiased)
+            if not floor or floor.raw.reference.shares.sum() <= TOLERATED * raw.shares.sum():
+                terms[geometry.name] = Terms(raw.by_group, debiased)
+        if len(terms) == len(geometries):
+            moment.shared[Terms] = terms
 
     def _absent(self) -> Tensor:
         """Stand in for the gradient of a step that returned no loss, so that no deviation is logged."""
         return self.context.space.zeros().fill_(math.nan)
 
-    def _log(self, moment: Moment, geometry: Geometry, deviation: Proxy, draws: Sequence[Proxy]) -> None:
+    def _log(
+        self, moment: Moment, geometry: Geometry, deviation: Proxy, draws: Sequence[Proxy], floor: Proxy | None
+    ) -> None:
         name, scalars, variants = geometry.name, moment.scalars, [_variants(draw) for draw in draws]
+        lost = False
         for suffix, form in _variants(deviation).items():
             scalars[f"vp_deviation/{name}{suffix}"] = form.shares.sum()
-            sensitivity = Estimate.of([forms[suffix].shares for forms in variants])
-            scalars[f"vp_sensitivity/{name}{suffix}"] = sensitivity.total()
             if not suffix:
                 scalars |= by_layer(f"vp_layer_deviation/{name}", form.shares, self._layers)
-                scalars |= by_layer(f"vp_layer_sensitivity/{name}", sensitivity, self._layers)
+            sensitivity = Estimate.of([forms[suffix].shares for forms in variants])
+            total = sensitivity.total()
+            if floor and not _variants(floor)[suffix].shares.sum().abs() <= TOLERATED * total.value.abs():
+                lost |= "debiased" not in suffix
+                self.context.notes.omit(unresolved("gradient's sensitivity"), warn=False)
+            elif not lost:
+                scalars[f"vp_sensitivity/{name}{suffix}"] = total
+                if not suffix:
+                    scalars |= by_layer(f"vp_layer_sensitivity/{name}", sensitivity, self._layers)

@@ -1,9 +1,11 @@
 """The callback that measures how the loss responds to the accumulated virtual noise."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_vp.callbacks.by_layer import by_layer
@@ -11,6 +13,7 @@ from lightning_vp.callbacks.predictable_covariance import default_covariance
 from lightning_vp.callbacks.sums import Penalties
 from lightning_vp.core import checks
 from lightning_vp.core.eigenvalue import largest_eigenvalue
+from lightning_vp.core.estimate import Estimate
 from lightning_vp.core.layers import layers_of
 from lightning_vp.core.noise_average import DEFAULT_GROUPS, Integrand, average_over_noise, rounds
 from lightning_vp.core.randomness import seed_for
@@ -20,9 +23,12 @@ from lightning_vp.engine.meter import Meter
 from lightning_vp.engine.moment import Moment
 from lightning_vp.engine.needs import Needs
 from lightning_vp.engine.samples import Sample
+from lightning_vp.probing.environment import temporarily
 from lightning_vp.probing.hessian import hessian_product, mean_product
 from lightning_vp.probing.passes import Scores
 from lightning_vp.probing.pieces import Piece, lined_up
+from lightning_vp.probing.rounding import DITHERED, TOLERATED, unresolved
+from lightning_vp.probing.withheld import Withheld
 from lightning_vp.reporting import findings
 from lightning_vp.reporting.reading import Curve
 from lightning_vp.reporting.tags import SHARP, Tag, tags
@@ -30,6 +36,8 @@ from lightning_vp.reporting.tags import SHARP, Tag, tags
 _TYPICAL_LANCZOS_STEPS = 12
 #: What a Hessian product costs in gradients, its share of the graph included.
 _HESSIAN_PRODUCT = 2.2
+#: The batches of each sample on which the rounding floor is measured.
+_FLOOR_BATCHES = 4
 
 
 class OutputSensitivity(Diagnostic):
@@ -85,9 +93,14 @@ class _OutputMeter(Meter):
         samples = {role: context.sample(role, least=0 if callback.draws else least) for role in ("heldout", "train")}
         self._samples = {role: sample for role, sample in samples.items() if sample.possible}
         self._layers = layers_of(self._space.names) if context.needs.by_layer else {}
-        if self._samples and callback.curvature:
-            self._method = self._probe.hessian_method(context.first_update().batches[0])
-            context.notes.fact("Hessian products", self._method.name)
+        self._curved = bool(self._samples) and callback.curvature
+        if self._curved:
+            try:
+                self._method = self._probe.hessian_method(context.first_update().batches[0])
+                context.notes.fact("Hessian products", self._method.name)
+            except Withheld as reason:
+                self._curved = False
+                context.notes.omit(str(reason))
 
     @property
     def cost(self) -> float:
@@ -97,11 +110,14 @@ class _OutputMeter(Meter):
         longest = max(self._samples.values(), key=lambda sample: sample.steps)
         batches = max(longest.batches, DEFAULT_GROUPS if self._cuts and longest.shrunk else 1)
         one_pass = sets * (longest.steps * prices.forward + (batches - longest.batches) * prices.call)
+        widening, recipe = prices.float32 if self._probe.recipe.widens else 1, self._probe.recipe
+        floor = DITHERED * one_pass * _FLOOR_BATCHES / batches * bool(recipe.floor)
+        one_pass *= widening
         visits = rounds(self._callback.draws, batches) * self.context.geometry_count
-        cost = one_pass + visits * (2 * one_pass + batches * (prices.draw + 4 * prices.vector))
-        if self._callback.curvature:
+        cost = floor + one_pass + visits * (2 * one_pass + batches * (prices.draw + 4 * prices.vector))
+        if self._curved:
             products = visits * longest.steps * sets + _TYPICAL_LANCZOS_STEPS * self._eigenvalue_sample.steps
-            cost += _HESSIAN_PRODUCT * products * prices.gradient
+            cost += _HESSIAN_PRODUCT * products * prices.gradient * widening
         return cost + prices.sandbox + 2e-3 * prices.second
 
     def _batches(self, sample: Sample) -> list[Piece]:
@@ -137,30 +153,56 @@ class _OutputMeter(Meter):
         subsets = {role: pieces for role, sample in self._samples.items() if (pieces := self._batches(sample))}
         if moment.update and "train" in self._samples:  # before the first update, its own batches stand in
             subsets.setdefault("train", moment.update.batches)
-        scored = {role: moment.scores(self._probe, pieces, by_sample=False) for role, pieces in subsets.items()}
+        scored = {role: moment.scores(self._probe, pieces, False, torch.float32) for role, pieces in subsets.items()}
         if not (sets := {role: scores for role, scores in scored.items() if scores.pieces}):
             return
 
         def change(scores: Scores, index: int) -> Callable[[Tensor, float], Tensor]:
-            loss, piece = scores.means[index], scores.pieces[index]
+            loss, piece = scores.means[index].item(), scores.pieces[index]
             return lambda zeta, sign: loss - moment.passes(self._probe).mean_loss(piece, zeta, sign)
 
         changes = self._average(moment, sets, change, moment.geometries, "output")
-        for geometry in moment.geometries:
+        floors = {role: self._floor(moment, scores) for role, scores in sets.items()}
+        traces = torch.stack([geometry.accumulated_trace() for geometry in moment.geometries]).tolist()
+        for geometry, trace in zip(moment.geometries, traces, strict=True):
             name, scalars, delta = geometry.name, moment.scalars, changes[geometry.name]
-            trace = geometry.accumulated_trace()
             if trace == 0:  # no noise has accumulated, and what is left is the rounding of two kinds of pass
                 delta = {role: estimate * 0.0 for role, estimate in delta.items()}
-            scalars |= {f"vp_output_sensitivity/{name}/{role}": estimate for role, estimate in delta.items()}
-            if "train" in delta and trace > 0:
-                scalars[f"vp_sharpness/{name}"] = delta["train"] * (-2 / trace)
-            if len(delta) == 2:
-                signed = delta["heldout"] - delta["train"]
+            resolved = {role: x for role, x in delta.items() if not trace or self._stands_out(x, floors[role])}
+            scalars |= {f"vp_output_sensitivity/{name}/{role}": estimate for role, estimate in resolved.items()}
+            if "train" in resolved and trace > 0:
+                scalars[f"vp_sharpness/{name}"] = resolved["train"] * (-2 / trace)
+            if len(resolved) < 2:
+                continue
+            signed = delta["heldout"] - delta["train"]
+            if not trace or self._stands_out(signed, math.hypot(*floors.values())):
                 scalars |= {f"vp_penalty/{name}": abs(signed), f"vp_penalty/{name}/signed": signed}
                 heldout_rate = partial(moment.rate, self._probe, subsets["heldout"])
                 moment.shared.setdefault(Penalties, Penalties(heldout_rate)).values[name] = signed.value.abs()
-        if self._callback.curvature:
+        if self._curved:
             self._curvature(moment, sets, self._eigenvalue_sample.pieces)
+
+    def _floor(self, moment: Moment, scores: Scores) -> float:
+        """Return how far rounding alone moves a batch's loss. Some of that is shared by all batches, and never averages out."""
+        if not self._probe.recipe.floor:
+            return 0.0
+        passes, changes = moment.passes(self._probe), []
+        for number in range(_FLOOR_BATCHES):
+            index = number % len(scores.pieces)
+            with temporarily(passes, "dither", seed_for(moment.seed, number)):
+                changes.append(passes.mean_loss(scores.pieces[index]) - scores.means[index].item())
+        return torch.stack(changes).square().mean().sqrt().item()
+
+    def _stands_out(self, figure: Estimate, floor: float) -> bool:
+        """Say whether rounding is small beside a figure, or beside its error bar."""
+        if (
+            not floor
+            or floor <= TOLERATED * figure.value.abs()
+            or (figure.stderr is not None and floor <= figure.stderr)
+        ):
+            return True
+        self.context.notes.omit(unresolved("sharpness or the penalty"), warn=False)
+        return False
 
     def _curvature(self, moment: Moment, sets: dict[str, Scores], few: list[Piece]) -> None:
         passes = moment.passes(self._probe, dtype=self._method.dtype)
@@ -186,7 +228,7 @@ class _OutputMeter(Meter):
             moment.scalars["vp_hessian/top_eigenvalue"] = top
             for geometry in moment.geometries:
                 moment.scalars[f"vp_local_smoothness_control/{geometry.name}"] = (
-                    top.abs() * geometry.accumulated_trace()
+                    abs(top.item()) * geometry.accumulated_trace()
                 )
 
     def findings(self, curves: Mapping[str, Curve]) -> Iterable[tuple[int, str]]:

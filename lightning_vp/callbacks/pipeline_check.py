@@ -88,7 +88,7 @@ class PipelineCheck:
             self._starts, self._window = [] if moment.epoch > 0 else self._starts[1:], None
             return
         self._window, offset = window, window.weights - moment.weights(space)
-        with probe.open(moment.step, train=False, earlier=window.buffers) as passes:
+        with probe.open(moment.step, train=False, earlier=window.buffers, dtype=None) as passes:
             losses = probe.scores(passes, moment.update.batches, True, offset).beside(window.heldout)
         window.ranks.append(0.5 if losses is None or losses.isnan().any() else mean_rank(losses, window.ordered))
         if len(window.ranks) == self._length:

@@ -167,7 +167,7 @@ class _SkipMeter(Meter):
         )
 
     def _is_abnormal(self, moment: Moment, update: PendingUpdate) -> bool:
-        own, n = moment.loss(self._probe, update.batches), count_of(update.batches)
+        own, n = moment.loss(self._probe, update.batches, dtype=None), count_of(update.batches)
         loss = own.item()
         if not math.isfinite(loss + update.loss()):
             self._counts["out_of_range"] += 1

@@ -131,11 +131,13 @@ class Sums:
         samples = self.context.data.training_set_size
         if penalty is None or sub_gaussian is None or samples is None:
             return
-        scalars[f"vp_bound/{name}"] = generalization_bound(gradient_terms + cost, sub_gaussian, samples, penalty)
+        scalars[f"vp_bound/{name}"] = generalization_bound(gradient_terms + cost, float(sub_gaussian), samples, penalty)
         own = self._information.total(f"{name}/own")
         if geometry.kappa is not None and own is not None:
             comparable = geometry.kappa * own + cost
-            scalars[f"vp_bound/{name}/comparable"] = generalization_bound(comparable, sub_gaussian, samples, penalty)
+            scalars[f"vp_bound/{name}/comparable"] = generalization_bound(
+                comparable, float(sub_gaussian), samples, penalty
+            )
 
     def publish(self, moment: Moment) -> None:
         """Add the sums to the moment's scalars, under the names that the update's true form allows."""

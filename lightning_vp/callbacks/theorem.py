@@ -85,6 +85,6 @@ class Coverage:
             return "`backward`, a hook after it or a tensor hook may change the gradient, and probes run none"
         if not context.data.repeats:
             return "the size of the training set is not known"
-        if moment.buffers is not None and any(context.ranks.gather(bool(moment.buffers.changed()))):
+        if moment.buffers is not None and any(context.ranks.gather(moment.buffers.changed())):
             return "the model has buffers that follow the data, as BatchNorm's do"
         return None

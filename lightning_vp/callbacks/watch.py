@@ -96,7 +96,7 @@ class Watch:
 
     def _log_p(self, moment: Moment, update: PendingUpdate) -> float:
         """Return ln p in the high tail, or 0 for a batch that is cleared or cannot be judged."""
-        own, n = moment.loss(self._probe, update.batches), count_of(update.batches)
+        own, n = moment.loss(self._probe, update.batches, dtype=None), count_of(update.batches)
         if (
             self._screen.clears(own.item(), n)
             or (rate := moment.rate(self._probe, held := self._heldout.pieces)) is None

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from lightning_vp.core.covariance import Covariance, DenseCovariance, column_squares
+from lightning_vp.core.devices import in_float64, wide
 from lightning_vp.core.space import ParameterSpace
 
 
 class AccumulatedCovariance:
     """A running sum of covariances that can be sampled.
 
-    Diagonal and dense terms are summed exactly, in float64. A sum of low-rank terms gains rank without end, so of
+    Diagonal and dense terms are summed exactly. A sum of low-rank terms gains rank without end, so of
     those it keeps the exact diagonal and `samples` running draws, each an exact draw from the sum.
     """
 
@@ -35,14 +36,16 @@ class AccumulatedCovariance:
             mix = torch.from_numpy(np.random.default_rng(seed).standard_normal((self.samples, len(factors))))
             if "low_rank_draws" not in self._sums:
                 self._sums["low_rank_draws"] = self.space.zeros(self.samples)
-            self._sums["low_rank_draws"].addmm_(mix.to(factors, non_blocking=True) * weight, factors)
+            self._sums["low_rank_draws"].addmm_(
+                mix.to(factors.dtype).to(factors.device, non_blocking=True) * weight, factors
+            )
 
     def _add(self, name: str, term: Tensor, weight: Tensor) -> None:
         total = self._sums.get(name)
         if total is not None and total.ndim >= term.ndim:
             total.addcmul_(term, weight)
         else:
-            self._sums[name] = term.double() * weight + (0 if total is None else total)
+            self._sums[name] = wide(term) * weight + (0 if total is None else total)
 
     def diagonal(self) -> Tensor:
         """Return the diagonal of the sum: a vector, or a 0-d tensor if it is constant."""
@@ -62,8 +65,8 @@ class AccumulatedCovariance:
         ridge = self._sums["ridge"]
         if "dense" not in self._sums:
             return ridge.sqrt().to(self.space.dtype)
-        values, vectors = torch.linalg.eigh(self._sums["dense"] + ridge.expand(self.space.size).diag())
-        return ((vectors * values.clamp(min=0).sqrt()) @ vectors.T).to(self.space.dtype)
+        values, vectors = torch.linalg.eigh(in_float64(self._sums["dense"] + ridge.expand(self.space.size).diag()))
+        return ((vectors * values.clamp(min=0).sqrt()) @ vectors.T).to(self.space.dtype).to(self.space.device)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the sums as CPU tensors."""

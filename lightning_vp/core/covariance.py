@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from lightning_vp.core.devices import in_float64, sent, wide
 from lightning_vp.core.randomness import generator_for
 from lightning_vp.core.space import ParameterSpace
 
@@ -71,14 +72,17 @@ class Covariance(ABC):
 
     def kl(self, reference: "Covariance") -> Tensor:
         """Return KL(N(0, Σ) ‖ N(0, R)) = ½[Tr(R⁻¹Σ) − d + ln det R − ln det Σ], the covariance cost [229]."""
-        if self.factors is None and reference.factors is None:
+        if all(x.factors is None or isinstance(x, LowRankCovariance) for x in (self, reference)):
             # Coordinate by coordinate, so that nearly equal covariances do not lose the result to cancellation.
             ratio = self.ridge / reference.ridge
-            return self.space.sum((ratio - 1).sub_(ratio.log())) / 2
-        trace = self.space.sum(self.ridge.double() * reference.precision_diagonal())
-        if self.factors is not None:
-            trace = trace + reference.inverse_norm(self.factors)
-        return ((trace - self.space.dimension + reference.logdet() - self.logdet()) / 2).clamp(min=0)
+            cost = self.space.sum((ratio - 1).sub_(ratio.log()))
+            if isinstance(self, LowRankCovariance):
+                cost = cost - self.added_logdet()
+            if isinstance(reference, LowRankCovariance):
+                cost = cost + reference.added_logdet() - self.space.sum(ratio * reference.explained())
+        else:
+            cost = self.space.sum(self.ridge * reference.precision_diagonal() - 1) + reference.logdet() - self.logdet()
+        return (cost if self.factors is None else cost + reference.inverse_norm(self.factors)).clamp(min=0) / 2
 
 
 class DiagonalCovariance(Covariance):
@@ -94,14 +98,14 @@ class DiagonalCovariance(Covariance):
         return self.space.sum(column_squares(torch.atleast_2d(x)).div_(self.ridge))
 
     def precision_diagonal(self) -> Tensor:
-        return 1 / self.ridge.double()
+        return 1 / wide(self.ridge)
 
     def logdet(self) -> Tensor:
-        return self.space.sum(self.ridge.double().log())
+        return self.space.sum(wide(self.ridge).log())
 
 
 class LowRankCovariance(Covariance):
-    """Σ = diag(`ridge`) + FᵀF for a few rows F, inverted by Woodbury's identity in float64."""
+    """Σ = diag(`ridge`) + FᵀF for a few rows F, inverted by Woodbury's identity."""
 
     factors: Tensor
 
@@ -126,7 +130,7 @@ class LowRankCovariance(Covariance):
         mix = torch.linalg.solve_triangular(self._cholesky.T, projection, upper=True).T
         result = torch.empty_like(rows)
         for chunk in self.space.chunks():
-            result[:, chunk] = rows[:, chunk].double() - mix @ self.factors[:, chunk].double()
+            result[:, chunk] = wide(rows[:, chunk]) - mix @ wide(self.factors[:, chunk])
         return result.div_(self.ridge).view_as(x)
 
     def inverse_norm(self, x: Tensor) -> Tensor:
@@ -134,13 +138,20 @@ class LowRankCovariance(Covariance):
         explained = self._whiten(self.space.products(self.factors, rows, self.ridge)).square().sum()
         return self.space.products(rows, rows, self.ridge).trace() - explained
 
+    def explained(self) -> Tensor:
+        """Return the share by which the factors lower each entry on the diagonal of Σ⁻¹."""
+        columns = (self._whiten(wide(self.factors[:, chunk])) for chunk in self.space.chunks())
+        return torch.cat([part.square().sum(0) for part in columns]) / self.ridge
+
+    def added_logdet(self) -> Tensor:
+        """Return what the factors add to ln det Σ."""
+        return 2 * self._cholesky.diagonal().log().sum()
+
     def precision_diagonal(self) -> Tensor:
-        chunks = self.space.chunks()
-        explained = torch.cat([self._whiten(self.factors[:, chunk].double()).square().sum(0) for chunk in chunks])
-        return (1 - explained / self.ridge) / self.ridge
+        return (1 - self.explained()) / self.ridge
 
     def logdet(self) -> Tensor:
-        return self.space.sum(self.ridge.double().log()) + 2 * self._cholesky.diagonal().log().sum()
+        return self.space.sum(wide(self.ridge).log()) + self.added_logdet()
 
 
 class DenseCovariance(Covariance):
@@ -159,15 +170,16 @@ class DenseCovariance(Covariance):
                 f"`covariance` must have shape ({space.size}, {space.size}), one row per trained parameter in the "
                 f"order of `named_parameters()`, but got {tuple(matrix.shape)}."
             )
-        self.matrix = matrix.to(space.device, torch.float64)
-        super().__init__(space, 0.0, torch.linalg.cholesky_ex(self.matrix).L.T)
+        self.matrix = sent(matrix, space.device)
+        self._root = torch.linalg.cholesky_ex(in_float64(matrix)).L.T
+        super().__init__(space, 0.0, sent(self._root, space.device))
 
     @cached_property
     def _precision(self) -> Tensor:
-        return torch.cholesky_inverse(self.factors, upper=True)
+        return sent(torch.cholesky_inverse(self._root, upper=True), self.space.device)
 
     def solve(self, x: Tensor) -> Tensor:
-        return (x.double() @ self._precision).to(x.dtype)
+        return (wide(x) @ self._precision).to(x.dtype)
 
     def precision_diagonal(self) -> Tensor:
         return self._precision.diagonal()

@@ -1,5 +1,6 @@
 """The extreme eigenvalue of an operator that is known only through its products."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -17,14 +18,14 @@ def largest_eigenvalue(
     """
     vector, previous = space.normal(seed), space.zeros()
     vector /= space.norm(vector)
-    tridiagonal = vector.new_zeros(limit + 1, limit + 1, dtype=torch.float64)
-    coupling = value = space.scalar(0.0)
+    tridiagonal = torch.zeros(limit + 1, limit + 1, dtype=torch.float64)
+    coupling, value = 0.0, tridiagonal[0, 0]
     for k in range(min(limit, space.dimension)):
         following = product(vector).sub_(previous.mul_(coupling))
-        tridiagonal[k, k] = space.dot(following, vector)
-        coupling = space.norm(following.sub_(vector * tridiagonal[k, k]))
-        if not coupling.isfinite():
-            return coupling
+        along = space.dot(following, vector)
+        tridiagonal[k, k], coupling = torch.stack([along, space.norm(following.sub_(vector * along))]).tolist()
+        if not math.isfinite(coupling):
+            return value.new_tensor(coupling)
         values, vectors = torch.linalg.eigh(tridiagonal[: k + 1, : k + 1])
         top = values.abs().argmax()
         value = values[top]

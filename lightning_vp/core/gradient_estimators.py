@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from lightning_vp.core.devices import wide
 from lightning_vp.core.geometry import Forms, Geometry, perturbations
 from lightning_vp.core.space import ParameterSpace
 
@@ -52,18 +53,18 @@ class HeldOutGradient:
         """Return ‖G − ḡ‖² [221, 222] in each geometry. `gradient` gives a fresh copy of G."""
         return self._square([gradient().sub_(mean) for mean in self._gradients], geometries)
 
-    def sensitivity_at(self, offset: Tensor, geometry: Geometry) -> Proxy:
-        """Return ‖ḡ(W + offset) − ḡ(W)‖². `offset` is used up."""
+    def change(self, offset: Tensor | None, geometries: Sequence[Geometry]) -> list[Proxy]:
+        """Return ‖ḡ(W + offset) − ḡ(W)‖² in each geometry. `offset` is used up."""
         pairs = zip(self._halves, self._gradients, strict=True)
         changes = [half.gradient(offset, half is self._halves[-1]).sub_(mean) for half, mean in pairs]
-        return self._square(changes, [geometry])[0]
+        return self._square(changes, geometries)
 
     def sensitivity(self, geometries: Sequence[Geometry], seeds: Sequence[int]) -> dict[str, list[Proxy]]:
         """Return the terms of [227, 228] by geometry, one for each seed. One ζ serves all the batches."""
         terms: dict[str, list[Proxy]] = {geometry.name: [] for geometry in geometries}
         for draw, seed in enumerate(seeds):
             for geometry, zeta in perturbations(geometries, self._space.normal(seed), draw):
-                terms[geometry.name].append(self.sensitivity_at(zeta, geometry))
+                terms[geometry.name] += self.change(zeta, [geometry])
         return terms
 
 
@@ -76,7 +77,7 @@ def fluctuation(
     """
     stream = iter(subbatches)
     (seen, mean), parts = next(stream), 1
-    forms = [(mean.new_zeros(()).double(),) * 2 for _ in geometries]
+    forms = [(wide(mean.new_zeros(())),) * 2 for _ in geometries]
     for size, gradient in stream:
         delta, weight = gradient.sub_(mean), seen * size / (seen + size)
         for index, geometry in enumerate(geometries):

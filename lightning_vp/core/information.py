@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_vp.core.devices import sent, widest
+
 
 def _padded(matrix: Tensor, size: int) -> Tensor:
     """Grow a matrix over optimizer groups with zeros, for groups that were added later."""
@@ -18,10 +20,17 @@ def _paired(a: Tensor, b: Tensor) -> Tensor:
 
 
 def as_rates(rates: Sequence[float | Tensor], device: torch.device) -> Tensor:
-    """Return learning rates, which optimizers hold as numbers or tensors, as one float64 vector."""
+    """Return learning rates, which optimizers hold as numbers or tensors, as one vector."""
     if any(isinstance(rate, Tensor) for rate in rates):
-        return torch.stack([torch.as_tensor(rate, dtype=torch.float64).to(device).reshape(()) for rate in rates])
-    return torch.tensor(rates, dtype=torch.float64).to(device, non_blocking=True)
+        return torch.stack(
+            [
+                sent(torch.as_tensor(rate, dtype=None if isinstance(rate, Tensor) else torch.float64), device).reshape(
+                    ()
+                )
+                for rate in rates
+            ]
+        )
+    return sent(torch.tensor(rates, dtype=torch.float64), device)
 
 
 class InformationSums:
@@ -35,7 +44,7 @@ class InformationSums:
         self._device = device
         self._anchor = first_step
         # Σηηᵀ and Σ(t − anchor)·ηηᵀ over the updates since the anchor.
-        self._moments = torch.zeros(2, 1, 1, dtype=torch.float64, device=device)
+        self._moments = torch.zeros(2, 1, 1, dtype=widest(device), device=device)
         self._latest: dict[str, Tensor] = {}
         self._totals: dict[str, Tensor] = {}
 

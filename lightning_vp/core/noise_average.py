@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_vp.core.devices import sent
 from lightning_vp.core.estimate import Estimate
 from lightning_vp.core.geometry import Geometry, perturbations
 
@@ -74,7 +75,7 @@ def _weights(sizes: Sequence[int], slots: int, visits: int) -> Tensor:
 
 
 def _grouped(values: Tensor, weights: Tensor, groups: list[int]) -> Estimate:
-    weights = weights.to(values.device).view(-1, *[1] * (values.ndim - 1))
+    weights = sent(weights, values.device).view(-1, *[1] * (values.ndim - 1))
     mean = (weights * values).sum(0)
     errors = values.new_zeros(max(groups) + 1, *mean.shape)
     return Estimate(mean, errors.index_add_(0, torch.tensor(groups, device=values.device), weights * (values - mean)))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_vp.core.devices import on_host
 from lightning_vp.core.estimate import student_quantile
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.core.space import ParameterSpace
@@ -31,11 +32,11 @@ GROUPED = NoiseScale(None, 0.0, None)
 def _sketch(space: ParameterSpace, gradient: Tensor, seed: int) -> Tensor:
     """Add a vector's stretches together with random signs, which keeps products right on average. It is used up."""
     if space.size <= _SKETCH:
-        return gradient.double()
+        return gradient
     gradient, whole = gradient.mul_(space.signs(seed)), space.size // _SKETCH * _SKETCH
     folded = gradient[:whole].view(-1, _SKETCH).sum(0)
     folded[: space.size - whole] += gradient[whole:]
-    return folded.double()
+    return folded
 
 
 def _amplitude(gram: Tensor) -> Tensor:
@@ -63,8 +64,8 @@ def noise_scale(
             are the halves of a batch.
     """
     sizes, sketches = zip(*((size, _sketch(space, gradient, seed)) for size, gradient in groups), strict=True)
-    gram = (stack := torch.stack(sketches)) @ stack.T
-    gram = (ranks.sum(gram) if space.sharded else gram).cpu()
+    gram = (stack := on_host(torch.stack(sketches))) @ stack.T
+    gram = ranks.sum(gram) if space.sharded else gram
     kept = gram.diagonal().isfinite().nonzero()[:, 0].tolist()
     if (count := len(kept)) < FEWEST_GROUPS:
         return None

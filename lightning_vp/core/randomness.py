@@ -19,16 +19,36 @@ def generator_for(*purpose: object) -> torch.Generator:
     return torch.Generator().manual_seed(seed_for(*purpose))
 
 
-def _torch_generators(device: torch.device) -> list[torch.Generator]:
-    if device.type == "cuda":
+class _DeviceStream:
+    """An accelerator's default generator, reached through its device module."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._module = device, torch.get_device_module(device)
+
+    def get_state(self) -> torch.Tensor:
+        return self._module.get_rng_state(self._device)
+
+    def set_state(self, state: torch.Tensor) -> None:
+        self._module.set_rng_state(state, self._device)
+
+    def manual_seed(self, seed: int) -> None:
+        self.set_state(torch.Generator(self._device).manual_seed(seed).get_state())
+
+
+def _torch_generators() -> list[torch.Generator | _DeviceStream]:
+    """Return the host's generator and that of every accelerator in use, since a step may compute on any of them."""
+    kind, module = torch.accelerator.current_accelerator(), torch.get_device_module()
+    if kind is None or not getattr(module, "is_initialized", module.is_available)():
+        return [torch.default_generator]
+    if kind.type == "cuda":
         # Seeding or setting the generator itself would make cuDNN rebuild its dropout state. This shares its stream.
-        return [torch.default_generator, torch.cuda.default_generators[device.index].graphsafe_get_state()]
-    return [torch.default_generator]
+        return [torch.default_generator, *(generator.graphsafe_get_state() for generator in module.default_generators)]
+    return [torch.default_generator, *(_DeviceStream(torch.device(kind.type, i)) for i in range(module.device_count()))]
 
 
-def seed_global_streams(seed: int, device: torch.device) -> None:
+def seed_global_streams(seed: int) -> None:
     """Seed the streams of torch, NumPy and Python. Call it inside `borrowed_global_streams` only."""
-    for generator in _torch_generators(device):
+    for generator in _torch_generators():
         generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
@@ -37,8 +57,8 @@ def seed_global_streams(seed: int, device: torch.device) -> None:
 class GlobalStreams:
     """The states of the streams of torch, NumPy and Python."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._torch = [(generator, generator.get_state()) for generator in _torch_generators(device)]
+    def __init__(self) -> None:
+        self._torch = [(generator, generator.get_state()) for generator in _torch_generators()]
         self._numpy, self._python = np.random.get_state(), random.getstate()
 
     def restore(self) -> None:
@@ -54,11 +74,11 @@ class GlobalStreams:
 
 
 @contextmanager
-def borrowed_global_streams(seed: int, device: torch.device) -> Iterator[None]:
+def borrowed_global_streams(seed: int) -> Iterator[None]:
     """Run users' code on seeded global streams, and put the streams back afterwards."""
-    streams = GlobalStreams(device)
+    streams = GlobalStreams()
     try:
-        seed_global_streams(seed, device)
+        seed_global_streams(seed)
         yield
     finally:
         streams.restore()

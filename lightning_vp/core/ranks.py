@@ -69,8 +69,9 @@ class Ranks:
     def _reduce(self, local: Tensor, operation: str) -> Tensor:
         if self.size > 1:
             self.roll_call()
-            local = local.contiguous()
-            dist.all_reduce(local, getattr(dist.ReduceOp, operation))
+            reduced = local.to(self._device).contiguous()  # NCCL takes nothing from the host
+            dist.all_reduce(reduced, getattr(dist.ReduceOp, operation))
+            local = reduced.to(local.device)
         return local
 
     def _all_gather(self, local: Any) -> list[Any]:

@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 
 from lightning_vp.core import checks
+from lightning_vp.core.devices import in_float64
 from lightning_vp.core.tilting import Side
+
+
+def _as_float64(value: Any) -> Tensor:
+    return in_float64(value.detach()) if isinstance(value, Tensor) else torch.as_tensor(value, dtype=torch.float64)
 
 
 class _Saddle(NamedTuple):
@@ -20,8 +25,8 @@ class _Saddle(NamedTuple):
 class RateFunction:
     """The cumulant J(λ) = ln mean exp(λ(L − ℓ)) of per-sample losses ℓ with mean L, and its Legendre transform.
 
-    Each method takes a number or a tensor and returns a float64 tensor of that shape, on the device of the losses. A
-    point costs about six passes over the losses.
+    Each method takes a number or a tensor and returns a float64 tensor of that shape, on the device of the losses, or
+    on the host if that device has no float64. A point costs about six passes over the losses.
 
     Example:
         >>> rate = RateFunction([0.0, 1.0, 0.0, 1.0])
@@ -32,7 +37,7 @@ class RateFunction:
     """
 
     def __init__(self, losses: Any) -> None:
-        self.losses = losses = torch.as_tensor(losses, dtype=torch.float64).detach()
+        self.losses = losses = _as_float64(losses)
         if losses.ndim != 1 or not len(losses):
             raise ValueError(
                 f"`losses` must hold one loss per sample, in shape (N,) with N ≥ 1, but got {tuple(losses.shape)}. "
@@ -61,7 +66,7 @@ class RateFunction:
         return Side((self.losses - self.mean) / self._unit, (self._highest - self.losses) / self._unit)
 
     def _tensor(self, value: Any) -> Tensor:
-        return torch.as_tensor(value, dtype=torch.float64, device=self.losses.device).detach()
+        return _as_float64(value).to(self.losses.device)
 
     def _sides(self, signed: Tensor) -> list[tuple[Side, Tensor]]:
         """Pair each side that is needed with the mask of the entries that fall on it."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_vp.core.devices import widest
 from lightning_vp.core.ranks import Ranks
 
 _CHUNK = 1 << 18
@@ -48,6 +49,8 @@ class ParameterSpace:
     """Names, shapes and optimizer groups of the parameters, with every reduction and random draw over them.
 
     Attributes:
+        dtype: that of a vector.
+        wide: that of every sum over coordinates, which is float64 where the device has it.
         size: the length of a vector on this process.
         shapes: each parameter's shape over all shards, as real numbers.
         dimension: d, the number of those.
@@ -62,8 +65,8 @@ class ParameterSpace:
         self.sharded = any(map(is_sharded, self.parameters))
         self._shards = ranks if ranks and self.sharded else Ranks()
         self.device = self.parameters[0].device
-        wide = any(p.dtype in (torch.float64, torch.complex128) for p in self.parameters)
-        self.dtype = torch.float64 if wide else torch.float32
+        double = any(p.dtype in (torch.float64, torch.complex128) for p in self.parameters)
+        self.dtype, self.wide = torch.float64 if double else torch.float32, widest(self.device)
         self.shapes = [torch.Size([*p.shape, 2]) if p.is_complex() else p.shape for p in self.parameters]
         self._shapes = [storage_of(p).shape for p in self.parameters]
         self._sizes = [shape.numel() for shape in self._shapes]
@@ -73,11 +76,11 @@ class ParameterSpace:
     @cached_property
     def members(self) -> Tensor:
         """A 0/1 matrix with a row for each parameter and a column for each optimizer group."""
-        return torch.nn.functional.one_hot(torch.tensor(self.groups, device=self.device)).double()
+        return torch.nn.functional.one_hot(torch.tensor(self.groups, device=self.device)).to(self.wide)
 
     def scalar(self, value: float) -> Tensor:
-        """Return a float64 number on the device."""
-        return torch.full((), value, dtype=torch.float64, device=self.device)
+        """Return a number on the device."""
+        return torch.full((), value, dtype=self.wide, device=self.device)
 
     def zeros(self, *leading: int) -> Tensor:
         """Return a zero vector, or a stack of them."""
@@ -114,31 +117,31 @@ class ParameterSpace:
         return vector
 
     def sum(self, vector: Tensor) -> Tensor:
-        """Return the float64 sum over all d coordinates. A 0-d tensor stands for a constant vector."""
+        """Return the sum over all d coordinates. A 0-d tensor stands for a constant vector."""
         if vector.ndim == 0:
-            return vector.double() * self.dimension
-        return self._shards.sum(vector.sum().double())
+            return vector.to(self.wide) * self.dimension
+        return self._shards.sum(vector.sum().to(self.wide))
 
     def max(self, vector: Tensor) -> Tensor:
         """Return the largest coordinate."""
-        return vector.double() if vector.ndim == 0 else self._shards.max(vector.max().double())
+        return vector.to(self.wide) if vector.ndim == 0 else self._shards.max(vector.max().to(self.wide))
 
     def sums(self, vector: Tensor) -> Tensor:
-        """Return one float64 sum per parameter."""
+        """Return one sum per parameter."""
         parts = vector.expand(self.size).split(self._sizes)
-        return self._shards.sum(torch.stack([part.sum() for part in parts]).double())
+        return self._shards.sum(torch.stack([part.sum() for part in parts]).to(self.wide))
 
     def dot(self, x: Tensor, y: Tensor) -> Tensor:
-        """Return x·y in float64."""
+        """Return x·y."""
         return self.dots(x, y).sum()
 
     def dots(self, x: Tensor, y: Tensor) -> Tensor:
         """Return each parameter's part of x·y, without forming x⊙y."""
         pairs = zip(x.split(self._sizes), y.to(x.dtype).split(self._sizes), strict=True)
-        return self._shards.sum(torch.stack([_dot(a, b) for a, b in pairs]).double())
+        return self._shards.sum(torch.stack([_dot(a, b) for a, b in pairs]).to(self.wide))
 
     def norm(self, vector: Tensor) -> Tensor:
-        """Return ‖x‖ in float64."""
+        """Return ‖x‖."""
         return self.dot(vector, vector).sqrt()
 
     def part_norms(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -158,22 +161,22 @@ class ParameterSpace:
 
     def joined(self, part_norms: Tensor) -> Tensor:
         """Return the whole norm from `part_norms` along the last axis."""
-        return self._shards.sum(part_norms.square().sum(-1)).double().sqrt()
+        return self._shards.sum(part_norms.square().sum(-1)).to(self.wide).sqrt()
 
     def norm_of(self, tensors: Sequence[Tensor]) -> Tensor:
         """Return the norm of per-parameter tensors without flattening them."""
         return self.joined(torch.stack(list(self.part_norms(tensors))))
 
     def chunks(self) -> list[slice]:
-        """Return slices that cover a vector, each short enough to widen to float64 at no real cost in memory."""
+        """Return slices that cover a vector, each short enough to widen at no real cost in memory."""
         return [slice(start, start + _CHUNK) for start in range(0, self.size, _CHUNK)]
 
     def products(self, rows: Tensor, columns: Tensor, divisor: Tensor) -> Tensor:
-        """Return rows · diag(1/divisor) · columnsᵀ in float64, for two stacks of vectors."""
-        result = rows.new_zeros(len(rows), len(columns), dtype=torch.float64)
+        """Return rows · diag(1/divisor) · columnsᵀ, for two stacks of vectors."""
+        result = rows.new_zeros(len(rows), len(columns), dtype=self.wide)
         for chunk in self.chunks():
-            left = rows[:, chunk].double()
-            right = left if columns is rows else columns[:, chunk].double()
+            left = rows[:, chunk].to(self.wide)
+            right = left if columns is rows else columns[:, chunk].to(self.wide)
             result.addmm_(left, (right / divisor[chunk] if divisor.ndim else right).T)
         return self._shards.sum(result if divisor.ndim else result / divisor)
 
@@ -217,7 +220,7 @@ class ParameterSpace:
             tensor = torch.nn.functional.pad(tensor, (0, self.dimension - dimension))
             parts = tensor.split([shape.numel() for shape in self.shapes], dim=-1)
             tensor = torch.cat([self._own(index, part) for index, part in enumerate(parts)], dim=-1)
-        return tensor.to(self.device, copy=True)
+        return tensor.to(self.wide if tensor.dtype == torch.float64 else tensor.dtype).to(self.device, copy=True)
 
     def _own(self, index: int, whole: Tensor) -> Tensor:
         """Cut this process's rows out of a flattened parameter, as FSDP2 deals them."""

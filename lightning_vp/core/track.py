@@ -26,7 +26,7 @@ class Track:
     def _private_streams(self, *purpose: object) -> AbstractContextManager[None]:
         if self.schedule.draws_nothing:
             return nullcontext()
-        return borrowed_global_streams(seed_for(self._setting.seed, "schedule", *purpose), self._setting.space.device)
+        return borrowed_global_streams(seed_for(self._setting.seed, "schedule", *purpose))
 
     def covariance(self, step: int) -> Covariance:
         """Return Σ_t for the update that follows `step` others."""

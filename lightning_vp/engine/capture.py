@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_vp.engine.state import FitState
 from lightning_vp.probing import batches, internals
 from lightning_vp.probing.pieces import Piece
 from lightning_vp.probing.replay import TrainingStep
@@ -54,9 +55,10 @@ class Capture:
     step: TrainingStep | None = None
     update: tuple[Optimizer, int] | None = None
 
-    def keep(self, module: nn.Module, batch: Any, rows: int, order: SampleOrder | None) -> None:
+    def keep(self, state: FitState, batch: Any, rows: int, order: SampleOrder | None) -> None:
         """Keep a micro-batch that is about to be trained on."""
-        self.buffers = self.buffers or SavedBuffers(module)
+        written = None if state.needs.changes_training else state.stage.written  # a skip must undo every buffer
+        self.buffers = self.buffers or SavedBuffers(state.trainer.lightning_module, written)
         self.batches.append(Piece.placed_by_trainer(batches.clone(batch), rows, self.batch_index))
         indices = order.indices() if order else None
         self.origins[self.batch_index] = indices if indices is not None and len(indices) == rows else None

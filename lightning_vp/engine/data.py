@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from functools import cached_property
 from typing import Any
 
@@ -157,8 +157,7 @@ class FitData:
         return self._sources[role, id(loader)]
 
     def _samples_of(self, loader: Any, role: str, ours: bool) -> LoaderSamples:
-        device = self._trainer.strategy.root_device
-        source = LoaderSamples(loader, role, self.form, self._ranks, self._seed, device, ours)
+        source = LoaderSamples(loader, role, self.form, self._ranks, self._seed, ours)
         source.room = self._room
         source.reserve(self.loss_samples, fixed=False)  # so that a stream is read once, whichever callback asks first
         return source
@@ -175,11 +174,11 @@ class FitData:
                 source.limit = limit
         return self._validated[place]
 
-    def offer_validation(self, batch: Any, place: int) -> None:
+    def offer_validation(self, batch: Any, place: int, before_reading: Callable[[], None]) -> None:
         """Show a batch of the validation loop to the source that waits for it, if any does."""
         if place in self._validated:
             loader = self._validation_loaders(False)[place] if self._reloads else None
-            self._validation_source(place, loader).offer(batch, self._again)
+            self._validation_source(place, loader).offer(batch, self._again, before_reading)
 
     def end_validation(self) -> None:
         """Note that the validation loop has run."""
@@ -202,13 +201,12 @@ class FitData:
     def _loaders_from_the_hook(self) -> list[Any]:
         """The validation loaders where Lightning has not asked for them."""
         trainer = self._trainer
-        seed, device = seed_for(self._seed, "val_dataloader"), trainer.strategy.root_device
         snapshot = Snapshot(
             [trainer, trainer.lightning_module],
             ["datamodule", "val_dataloader"],
             set(map(id, trainer.lightning_module.parameters())),
         )
-        with observers.unobserved(), borrowed_global_streams(seed, device):
+        with observers.unobserved(), borrowed_global_streams(seed_for(self._seed, "val_dataloader")):
             try:
                 found = internals.validation_loaders(trainer)
             finally:

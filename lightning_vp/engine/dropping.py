@@ -20,6 +20,6 @@ def dropping(trainer: Trainer, optimizer: Optimizer, buffers: SavedBuffers | Non
     if scaler is not None and internals.unscales_in_step(optimizer):
         scaler.unscale_(optimizer)  # so that the scaler still learns of an overflow
     if buffers is not None:
-        load(buffers.changed())
+        load(buffers.undoing())
     module = trainer.lightning_module
     return shadowed(module, "configure_gradient_clipping", lambda *_, **__: optimizer.zero_grad(set_to_none=True))

@@ -120,9 +120,9 @@ class Fit:
         if self.demand >= Demand.BATCHES:
             if 2 * len(capture.batches) == self._trainer.accumulate_grad_batches and 0 in self._trajectories:
                 capture.halfway = self._trajectories[0].gradient_so_far()
-            capture.keep(self._trainer.lightning_module, batch, data.rows_of(batch, batch_index), self._order)
+            capture.keep(state, batch, data.rows_of(batch, batch_index), self._order)
         if data.train.collecting:
-            data.train.offer(batch, data.rows_of(batch, batch_index))
+            data.train.offer(batch, data.rows_of(batch, batch_index), state.catch_up)
 
     def _prepare_update(self) -> Capture:
         step = self.state.step = self._current_step()
@@ -224,7 +224,7 @@ class Fit:
     def before_validation_batch(self, batch: Any, loader_index: int) -> None:
         """Offer the batch to the held-out sample."""
         if self._data:
-            self._data.offer_validation(batch, loader_index)
+            self._data.offer_validation(batch, loader_index, self.state.catch_up)
 
     @_hook()
     def after_validation(self) -> None:
@@ -257,7 +257,7 @@ class Fit:
         self.start(None)
         data = FitData(state.stage, state.ranks, state.card, self._diagnostics, batch)
         data.train.stop()
-        capture.keep(self._trainer.lightning_module, batch, data.form.rows, None)
+        capture.keep(state, batch, data.form.rows, None)
         state.step = state.first_step = 1
         state.epoch, state.stage.batch_index, state.phase = self._trainer.current_epoch, 0, Phase.FINAL
         trajectory = Trajectory(state, data, self._diagnostics, optimizer, None)
@@ -288,6 +288,7 @@ class Fit:
         """Measure the final weights, and write the report."""
         state, trajectories = self.state, self._trajectories.values()
         state.phase, state.report.clock.final = Phase.FINAL, True
+        state.catch_up()
         state.report.progress.restart(state.step)
         if self._data is not None:
             self._data.leaks.settle()
@@ -321,5 +322,6 @@ class Fit:
 
     @_hook()
     def _save(self, saved: dict[str, Any]) -> None:
+        self.state.catch_up()
         trajectories = self._saved | {index: x.state_dict() for index, x in self._trajectories.items()}
         saved.update(format=checkpoint.FORMAT, global_step=self._trainer.global_step, trajectories=trajectories)

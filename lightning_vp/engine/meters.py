@@ -36,9 +36,9 @@ class Meters(Mapping[str, Meter]):
         state, diagnostic, moment = self._state, self._diagnostics[name], self._probes.moment
 
         def closing() -> None:
-            seed, device = seed_for(diagnostic.seed, state.step), state.trainer.strategy.root_device
+            seed = seed_for(diagnostic.seed, state.step)
             try:
-                with nullcontext() if moment else borrowed_global_streams(seed, device):  # a moment has borrowed them
+                with nullcontext() if moment else borrowed_global_streams(seed):  # a moment has borrowed them
                     work()
             except BaseException:
                 if moment:

@@ -46,6 +46,11 @@ class PendingUpdate:
     halves: Callable[[], list[Tensor]]
 
 
+def _precision(probe: Probe, dtype: torch.dtype | None) -> torch.dtype | None:
+    """Give one name to the precisions that are the same for this step, so that they share their passes."""
+    return None if not probe.recipe.widens else dtype if probe.recipe.rounds else dtype or torch.float32
+
+
 @dataclass
 class Moment:
     """The weights after `step` updates, before the next one or at rest.
@@ -105,8 +110,13 @@ class Moment:
             return torch.zeros((), dtype=torch.bool, device=self.device)
         return self.update.norm().isfinite()
 
-    def passes(self, probe: Probe, train: bool = False, dtype: torch.dtype = torch.float32) -> Passes:
-        """Return passes in the modes of training or in eval mode. They are valid until others are asked for."""
+    def passes(self, probe: Probe, train: bool = False, dtype: torch.dtype | None = torch.float32) -> Passes:
+        """Return passes in the modes of training or in eval mode. They are valid until others are asked for.
+
+        Args:
+            dtype: None for training's own precision, which is faster, and too coarse for a small offset.
+        """
+        dtype = _precision(probe, dtype)
         if self._open is None or self._open[0] != (probe, train, dtype):
             self.close()
             self._stack = ExitStack()
@@ -120,17 +130,22 @@ class Moment:
         if stack is not None:
             stack.close()
 
-    def scores(self, probe: Probe, pieces: list[Piece], by_sample: bool = True) -> Scores:
+    def scores(
+        self, probe: Probe, pieces: list[Piece], by_sample: bool = True, dtype: torch.dtype | None = None
+    ) -> Scores:
         """Return the eval-mode losses of `pieces`, computed once for all callbacks."""
-        by_sample = by_sample or probe.recipe.method != "loop"  # the other methods cost no further pass
-        key = "scores", probe, by_sample, *map(id, pieces)
+        if (dtype := _precision(probe, dtype)) == _precision(probe, None) and not probe.recipe.floor:
+            by_sample = by_sample or probe.recipe.method != "loop"  # the other methods cost no further pass
+        key = "scores", probe, by_sample, dtype, *map(id, pieces)
         if key not in self._cache:
-            self._cache[key] = probe.scores(self.passes(probe), pieces, by_sample), list(pieces)
+            self._cache[key] = probe.scores(self.passes(probe, dtype=dtype), pieces, by_sample), list(pieces)
         return self._cache[key][0]
 
-    def loss(self, probe: Probe, pieces: list[Piece], offset: Tensor | None = None) -> Tensor:
+    def loss(
+        self, probe: Probe, pieces: list[Piece], offset: Tensor | None = None, dtype: torch.dtype | None = torch.float32
+    ) -> Tensor:
         """Return the eval-mode loss of `pieces` at the weights plus `offset`, by the cheapest pass."""
-        return self.passes(probe).scores(pieces, False, offset).mean
+        return self.passes(probe, dtype=dtype).scores(pieces, False, offset).mean
 
     def loss_beside(self, probe: Probe, pieces: list[Piece], heldout: Scores, loss: Tensor) -> Tensor:
         """Return what is to be tested against the held-out losses: `loss` itself, unless it is a ratio.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_vp.core.devices import widest
 from lightning_vp.engine.guard import SetupError
 from lightning_vp.engine.settings import Settings
 from lightning_vp.probing import internals
@@ -105,4 +106,4 @@ class Monitors:
                     "see the warnings and the run card for what was left out and why."
                 )
             device = self._trainer.strategy.root_device
-            internals.monitored_metrics(self._trainer)[tag] = torch.tensor(value, dtype=torch.float64, device=device)
+            internals.monitored_metrics(self._trainer)[tag] = torch.tensor(value, dtype=widest(device), device=device)

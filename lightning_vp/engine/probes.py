@@ -131,7 +131,7 @@ class Probes:
         """Open a sandbox for passes that give no figure."""
         if self.moment:
             self.moment.close()
-        return probe.open(0, train=train, trial=True)
+        return probe.open(0, train=train, dtype=None, trial=True)
 
     def stand_at_rest(self) -> None:
         """Show the step the last epoch that ran, and the count of updates unless it has a table that ends before."""

@@ -42,10 +42,12 @@ def check_diagnostics(trainer: Trainer, callbacks: Sequence[Settings]) -> None:
             f"lightning_vp has not been run with {type(trainer.strategy).__name__}, so it cannot promise right figures "
             "or an unchanged run. Use one device, DDP, or FSDP2 through `ModelParallelStrategy`."
         )
-    if trainer.strategy.root_device.type not in ("cpu", "cuda"):
+    if (kind := trainer.strategy.root_device.type) != "cpu" and not hasattr(
+        getattr(torch, kind, None), "get_rng_state"
+    ):
         raise SetupError(
-            f"lightning_vp needs float64 on the training device, and runs on CPU and CUDA, not on "
-            f"{trainer.strategy.root_device.type}. Pass `accelerator='cpu'`, or leave its callbacks out."
+            f"torch has no device module for {kind}, so lightning_vp cannot keep that device's random stream as it is. "
+            "Use another accelerator, or leave its callbacks out."
         )
     module = trainer.lightning_module
     if "dataloader_iter" in inspect.signature(module.training_step).parameters:
@@ -83,10 +85,6 @@ def check_sharding(space: ParameterSpace, ranks: int) -> None:
             raise SetupError(
                 f"The parameter {name!r} is not sharded along its first axis over all ranks, and lightning_vp has been "
                 "run with no other layout. Apply `fully_shard` to the whole model, with `tensor_parallel_size=1`."
-            )
-        if space.sharded and p.dtype.itemsize < 4:
-            raise SetupError(
-                "Sharded half-precision weights cannot hold a small perturbation. Use 'bf16-mixed' precision instead."
             )
 
 

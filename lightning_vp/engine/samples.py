@@ -293,7 +293,7 @@ class Sample:
         """Leave out the batches that the step does not take, and hand the contents of all to the check for leaks."""
         pieces = [piece for part in parts for piece in part]
         with self._subsets.probes.trial(self._probe, train=self._parts > 1) as passes:
-            passes.placed(pieces[0])
+            passes.begin(pieces[0])
             prints = [self._fingerprint(passes, piece) for piece in pieces if piece.size]
             by_shape = {piece.sizes: place for place, piece in reversed(list(enumerate(pieces)))}
             untried = set(by_shape.values()).union(*self._state.ranks.gather(bounds.extreme_pieces(pieces)))

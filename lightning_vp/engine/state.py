@@ -42,6 +42,10 @@ class FitState:
         self.phase = Phase.SET_UP
         self.step = self.first_step = self.epoch = 0
 
+    def catch_up(self) -> None:
+        """Wait for training's queued work, whose time a read on the host would otherwise be charged with."""
+        self.report.clock.wait_for(self.trainer.strategy.root_device)
+
     @property
     def trained(self) -> bool:
         """Whether an update has been made."""

@@ -189,17 +189,25 @@ class Trajectory:
                 self._noises.repeat(applied.sum())
             self._meters.tell("count", steps, rates, applied, together=False)
 
+    def _reads(self, step: int) -> bool:
+        """Say whether a meter or a replay will read on the host at this update."""
+        assert self._plan is not None
+        observed = any(meter.observes_from <= step for meter in self._meters.values())
+        return observed or bool(self._plan.reach(step) or self._state.monitors) or step + 1 == self._planned
+
     @contextmanager
     def _moment(self, capture: Capture | None) -> Iterator[Moment]:
         """Stand at the update that `capture` holds, or else at rest. On the first of these, make the meters."""
         state = self._state
+        if capture is None or self._plan is None or self._reads(state.step):
+            state.catch_up()
         self._clear_backlog()
         update, buffers = None, capture.buffers if capture else None
         if capture:
             update = gradients.pending_update(state.trainer, self._optimizer, self._space, capture, state.ranks)
         seed = seed_for(self._seed, state.step, "moment")
         moment = self.probes.moment = Moment(state.step, state.epoch, self._space.device, seed, update, buffers)
-        with borrowed_global_streams(seed, moment.device):
+        with borrowed_global_streams(seed):
             try:
                 if capture and update and update.batches and state.step != self._last_step:
                     self.probes.check(moment, capture, update.batches[0])
@@ -273,6 +281,7 @@ class Trajectory:
 
     def _report(self, moment: Moment) -> None:
         if moment.measured:
+            self._state.catch_up()
             self._meters.show("conclude", moment)
         self._state.report.histograms(moment.step, {tag + self.suffix: x for tag, x in moment.histograms.items()})
         if moment.scalars:

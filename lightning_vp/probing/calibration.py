@@ -3,10 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_vp.core.devices import wide
 from lightning_vp.probing import bounds
 from lightning_vp.probing.passes import Passes
 from lightning_vp.probing.pieces import Piece, lined_up
@@ -21,7 +23,7 @@ _LOOPED_SAMPLES = 16
 _LARGE_PASS, _TRIED_ROWS = 5e8, 4
 
 
-def _close(a: Tensor, b: Tensor, scale: Tensor, tolerance: float = _TOLERANCE) -> bool:
+def _close(a: Tensor, b: Tensor, scale: Tensor, tolerance: float) -> bool:
     return a.shape == b.shape and bool(((a - b).abs() <= tolerance * scale).all())
 
 
@@ -37,8 +39,17 @@ def _obstacle(passes: Passes, trial: Callable[[], object]) -> str | None:
     return None
 
 
-def calibrate(passes: Passes, piece: Piece, supplied: bool) -> None:
-    """Fill in `passes.recipe` from a few passes over a training batch. Raises if the loss cannot be run at all."""
+class Trial(NamedTuple):
+    """The batch that the trials run on, its loss, the rows that a cut keeps, and whether all losses are finite."""
+
+    piece: Piece
+    loss: Tensor
+    few: range
+    finite: bool
+
+
+def survey(passes: Passes, piece: Piece) -> Trial:
+    """Count a pass over a training batch, and see whether it can be cut. Raises if the loss cannot be run at all."""
     recipe, ranks = passes.recipe, passes.ranks
     recipe.summed = False
     loss = _counted_loss(passes, piece)
@@ -52,11 +63,20 @@ def calibrate(passes: Passes, piece: Piece, supplied: bool) -> None:
         part, few = lined_up([piece.taking(few)], ranks)[0], range(_TRIED_ROWS // 2)
         piece = dataclasses.replace(part, key=piece.key)
         loss = passes.loss(piece).detach()
+    recipe.work.state = passes.sandbox.extent
+    return Trial(piece, loss, few, finite)
+
+
+def choose(passes: Passes, trial: Trial, supplied: bool) -> None:
+    """Fill in the rest of `passes.recipe`."""
+    recipe, (piece, loss, few, finite), smallest = passes.recipe, trial, min(trial.piece.sizes)
+    if recipe.rounds:  # the survey ran in another precision
+        loss = passes.loss(piece).detach()
 
     def without_graph() -> None:
         with torch.no_grad():
             value = passes.loss(piece)
-        if finite and not _close(value, loss, loss.abs()):
+        if finite and not _close(value, loss, loss.abs(), max(_TOLERANCE, passes.spacing)):
             raise NotSeparable
 
     recipe.needs_grad = _obstacle(passes, without_graph) is not None
@@ -70,18 +90,16 @@ def calibrate(passes: Passes, piece: Piece, supplied: bool) -> None:
         recipe.method, recipe.obstacle, recipe.settled = None, "", False
     else:
         _choose_method(passes, piece, half, loss)
-    recipe.work.state = passes.sandbox.extent
-    recipe.trials += passes.rows / recipe.batch_size
 
 
 def _counted_loss(passes: Passes, piece: Piece) -> Tensor:
     if passes.recipe.work is not None:
         return passes.loss(piece).detach()
-    batch, work = passes.placed(piece), Work()
+    batch, work = passes.begin(piece), Work()
     with work.counting():
         loss = passes.run(batch, piece)
-    passes.recipe.work = work
-    return loss.detach().double().mean()
+    passes.recipe.work, passes.recipe.rounds = work, any(passes.ranks.gather(work.spacing > 0))
+    return wide(loss.detach()).mean()
 
 
 def _check_cut(passes: Passes, piece: Piece, few: range, loss: Tensor) -> None:
@@ -134,6 +152,7 @@ def _check_terms(passes: Passes, piece: Piece, half: Piece, time_major: bool, ra
     Every pass is made before any verdict, so that the processes stay in lockstep.
     """
     recipe, size = passes.recipe, piece.size
+    loose, tight = (max(tolerance, passes.spacing) for tolerance in (_TOLERANCE, 1e-5))
     kept = list(range(size // 2, size))
     order = [*range(1, size), 0]
 
@@ -150,19 +169,21 @@ def _check_terms(passes: Passes, piece: Piece, half: Piece, time_major: bool, ra
         summed = bool(same_factor and twice.shares.abs().sum() > 1.4 * few.shares.abs().sum())
 
     row_scale = rows.abs().amax(1, keepdim=True)
-    if not _close(rolled, rows[:, order], row_scale):
+    if not _close(rolled, rows[:, order], row_scale, loose):
         raise NotSeparable("its values do not follow the samples when the batch is reordered")
     before, after = rows[:, kept], replaced.rows[:, kept]
     # A normaliser over the batch may rescale the samples that were kept, but only all alike.
     ratio = ((before * after).sum(1) / before.square().sum(1)).nan_to_num(1.0)[:, None]
-    if not _close(after, before * ratio, row_scale * ratio.abs()):
+    if not _close(after, before * ratio, row_scale * ratio.abs(), loose):
         raise NotSeparable("one sample's loss depends on the other samples in the batch")
-    if not _close(whole.leftover, replaced.leftover, whole.shares.abs().sum() + whole.loss.abs(), 1e-5):
+    if not _close(whole.leftover, replaced.leftover, whole.shares.abs().sum() + whole.loss.abs(), tight):
         raise NotSeparable("it is not a weighted sum of terms that each belong to one sample")
-    tolerance = _DIVISOR_TOLERANCE if whole.weights else _TOLERANCE
+    tolerance = _DIVISOR_TOLERANCE if whole.weights else loose
     if not _close(replaced.multipliers * ratio[:, 0], whole.multipliers, whole.multipliers.abs(), tolerance):
         raise NotSeparable("it is scaled by something that depends on the batch, and not by a sum over its samples")
-    informative = bool((rows.amax(1) - rows.amin(1) > 10 * _TOLERANCE * row_scale[:, 0])[whole.coefficients != 0].any())
+    informative = bool(
+        (rows.amax(1) - rows.amin(1) > max(10 * _TOLERANCE, 3 * loose) * row_scale[:, 0])[whole.coefficients != 0].any()
+    )
     verdicts = passes.ranks.gather((summed, informative))
     recipe.summed, recipe.settled = verdicts[0][0], all(informative for _, informative in verdicts)
 
@@ -172,9 +193,9 @@ def _check_loop(passes: Passes, piece: Piece, half: Piece) -> None:
     group = piece.taking(range(2 * half.size))
     loss = passes.loss(group).detach()
     singles = torch.stack([passes.loss(group.taking([index])).detach() for index in range(group.size)])
-    scale = singles.abs().mean()
-    summed = not _close(singles.mean(), loss, scale, 1e-5)
-    if summed and not _close(singles.sum(), loss, scale * group.size, 1e-5):
+    scale, tight = singles.abs().mean(), max(1e-5, passes.spacing)
+    summed = not _close(singles.mean(), loss, scale, tight)
+    if summed and not _close(singles.sum(), loss, scale * group.size, tight):
         raise NotSeparable
     verdicts = passes.ranks.gather((summed, bool(singles.std() > 10 * _TOLERANCE * scale)))
     passes.recipe.summed, passes.recipe.settled = verdicts[0][0], all(informative for _, informative in verdicts)

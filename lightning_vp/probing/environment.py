@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.probing import internals
 from lightning_vp.probing.observers import ignore
+from lightning_vp.probing.rounding import SHORTCUTS
 
-_COARSE = ("tf32", "bf16")
 _COLLECTIVES = ("all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "broadcast", "barrier")
 
 
@@ -50,9 +50,30 @@ def shadowed(owner: object, name: str, stand_in: object) -> Iterator[None]:
 
 
 @contextmanager
-def eager() -> Iterator[None]:
-    """Run with gradients and without the compiler, which a batch of another size would make compile anew."""
-    with torch.compiler.set_stance("force_eager"), torch.enable_grad():
+def shadowed_on_class(cls: type, name: str, stand_in: object) -> Iterator[None]:
+    """Hide a method that a class may have inherited for the length of a block."""
+    inherited = name not in vars(cls)
+    with temporarily(cls, name, stand_in):
+        yield
+    if inherited:
+        delattr(cls, name)
+
+
+@contextmanager
+def plain_execution(device: torch.device) -> Iterator[None]:
+    """Run with gradients, and without whatever the code around the probe has switched on."""
+    mha: Any = torch.backends.mha
+    with ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # a batch of another size would be compiled anew
+        stack.enter_context(torch.enable_grad())
+        # The fast path runs only without gradients and treats padding differently, so two passes would disagree.
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        # Autocast's cache would hand one pass's weights to the next, and to training.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
         yield
 
 
@@ -72,7 +93,7 @@ def _without_tf32(device: torch.device) -> Iterator[None]:
     kernels = [backends.cuda.matmul, backends.mkldnn.matmul, library.conv, library.rnn]
     with ExitStack() as stack:
         for kernel in kernels:
-            stack.callback(_put_back, kernel, kernel.fp32_precision, kernel.fp32_precision in _COARSE)
+            stack.callback(_put_back, kernel, kernel.fp32_precision, kernel.fp32_precision in SHORTCUTS)
         with suppress(RuntimeError):
             if (before := torch.get_float32_matmul_precision()) != "highest":
                 stack.callback(torch.set_float32_matmul_precision, before)
@@ -81,7 +102,7 @@ def _without_tf32(device: torch.device) -> Iterator[None]:
             if library is backends.cudnn and library.allow_tf32:
                 stack.enter_context(temporarily(library, "allow_tf32", False))
         for kernel in kernels:
-            if kernel.fp32_precision in _COARSE:
+            if kernel.fp32_precision in SHORTCUTS:
                 kernel.fp32_precision = "ieee"
         yield
 
@@ -89,16 +110,10 @@ def _without_tf32(device: torch.device) -> Iterator[None]:
 @contextmanager
 def exact_arithmetic(device: torch.device, default_dtype: torch.dtype) -> Iterator[None]:
     """Run without autocast or TF32, whose rounding would swallow a small perturbation."""
-    backends: Any = torch.backends
     with ExitStack() as stack:
         stack.enter_context(_without_tf32(device))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(default_dtype)
-        # The fast path runs only without gradients and treats padding differently, so two passes would disagree.
-        stack.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
-        backends.mha.set_fastpath_enabled(False)
-        if torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
         enable: Any = torch.set_autocast_enabled
         prober = threading.get_ident()
 

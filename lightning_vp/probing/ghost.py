@@ -54,7 +54,7 @@ class GhostTrajectory:
         for _ in range(2):
             if self._iterator is None:
                 seed = seed_for(self._seed, "ghost epoch", self._epoch)
-                epoch = loaders.read(self._loader, seed, self._space.device, ours=True)
+                epoch = loaders.read(self._loader, seed, ours=True)
                 self._iterator = itertools.islice(epoch, self._position, None)
             for batch in self._iterator:
                 self._position += 1
@@ -75,9 +75,10 @@ class GhostTrajectory:
         group, pieces = list(self._next_update()), []
         with Sandbox.opened(self._real, "train") as sandbox:
             sandbox.rewind(seed_for(self._seed, "ghost", step))
+            sandbox.expose()
             self._module.zero_grad()
             for number, (index, batch) in enumerate(group, start=1):
-                seed_global_streams(seed_for(self._seed, "ghost", step, number), self._space.device)
+                seed_global_streams(seed_for(self._seed, "ghost", step, number))
                 batch = internals.transfer(self._trainer, batches.clone(batch, self._space.dtype))
                 kept = batches.clone(batch) if track.schedule.needs_hessian else None
                 losses = step_loss(self._module, batch, index, self._real.loss_fn)
@@ -96,7 +97,7 @@ class GhostTrajectory:
 
         norm = self._space.norm_of([gradient for gradient in gradients if gradient is not None])
         track.observe(Update(step, norm, lambda: self._space.flatten(gradients), curve), norm.isfinite())
-        with borrowed_global_streams(seed_for(self._seed, "ghost update", step), self._space.device):
+        with borrowed_global_streams(seed_for(self._seed, "ghost update", step)):
             self._apply()
 
     def _apply(self) -> None:

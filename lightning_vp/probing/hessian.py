@@ -51,7 +51,8 @@ def _double_backward(passes: Passes, piece: Piece) -> Product:
         loss = passes.loss(piece) * (piece.size / piece.total)
         if not loss.requires_grad:
             return lambda vector: passes.ranks.sum(torch.full_like(vector, torch.nan))
-        gradients = torch.autograd.grad(loss, inputs, create_graph=True, allow_unused=True)
+        with passes.sandbox.watching():
+            gradients = torch.autograd.grad(loss, inputs, create_graph=True, allow_unused=True)
     curved = [(index, g) for index, g in zip(live, gradients, strict=True) if g is not None and g.requires_grad]
 
     def product(vector: Tensor) -> Tensor:
@@ -59,7 +60,7 @@ def _double_backward(passes: Passes, piece: Piece) -> Product:
         if curved:
             outputs = [g.to_dense() for _, g in curved]
             directions = [cast_like(parts[index], g) for index, g in curved]
-            with sdpa_kernel(SDPBackend.MATH):
+            with sdpa_kernel(SDPBackend.MATH), passes.sandbox.watching():
                 second = torch.autograd.grad(outputs, inputs, directions, retain_graph=True, allow_unused=True)
             result.update(zip(live, second, strict=True))
         return passes.ranks.sum(space.flatten(list(result.values())))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -35,6 +36,40 @@ class AroundEachOperator(TorchDispatchMode):
             return func(*args, **kwargs)
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         return self._around(func._schema.name.removeprefix("aten::"), given, lambda: func(*args, **kwargs))
+
+
+@cache
+def _signature(operator: Any) -> tuple[str | None, list[tuple[int, str]]]:
+    """Return the name of one of torch's operators if it makes new tensors, and the arguments that it writes to."""
+    if (schema := getattr(operator, "_schema", None)) is None:
+        return None, []
+    written = [(place, x.name) for place, x in enumerate(schema.arguments) if x.alias_info and x.alias_info.is_write]
+    computes = operator.namespace == "aten" and not any(x.alias_info for x in schema.arguments)
+    return schema.name.removeprefix("aten::") if computes else None, written
+
+
+class BeforeEachWrite(TorchDispatchMode):
+    """Shows `notice` each tensor that an operator is about to write to. `instead` runs those that make new tensors."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, notice: Callable[[Tensor], None], instead: Callable[..., Any] | None) -> None:
+        super().__init__()
+        self._notice, self._instead = notice, instead
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        (name, written), kwargs = _signature(func), kwargs or {}
+        for place, keyword in written:
+            target = args[place] if place < len(args) else kwargs.get(keyword)
+            for tensor in target if isinstance(target, list | tuple) else [target]:
+                if isinstance(tensor, Tensor):
+                    self._notice(tensor)
+        return self._instead(name, func, args, kwargs) if self._instead and name else func(*args, **kwargs)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """Return a DTensor's shard, without running an operator, or else the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def share_memory(a: Tensor, b: Tensor) -> bool:

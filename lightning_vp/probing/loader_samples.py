@@ -55,14 +55,12 @@ class LoaderSamples(Source):
         limit: how many of its batches are to be used, if it is not indexed.
     """
 
-    def __init__(
-        self, loader: Any, role: str, form: BatchForm, ranks: Ranks, seed: int, device: torch.device, ours: bool
-    ) -> None:
+    def __init__(self, loader: Any, role: str, form: BatchForm, ranks: Ranks, seed: int, ours: bool) -> None:
         super().__init__(form, ranks, seed_for(seed, role))
         members = loaders.loaders_in(loader)
         nested = members and members[0] is not loader and all(isinstance(member, DataLoader) for member in members)
         self.loader = loader
-        self._nested, self._device, self._ours, self._purpose = nested, device, ours, (seed, role)
+        self._nested, self._ours, self._purpose = nested, ours, (seed, role)
         self.indices = loaders.known_indices(loader)
         self.size, self.passes_by = 0, False
         self.limit = self.most_bytes = math.inf
@@ -140,14 +138,15 @@ class LoaderSamples(Source):
         """Yield the loader's batches from its start, or one for each group of indices."""
         seed = seed_for(self._seed, seed, self._ranks.rank if groups and len(groups) > 1 else 0)
         if not self._nested:
-            return loaders.read(self.loader, seed, self._device, ours=self._ours, groups=groups)
+            return loaders.read(self.loader, seed, ours=self._ours, groups=groups)
         nest = CombinedLoader(self.loader)
-        nest.flattened = [loaders.read(member, seed, self._device, ours=self._ours) for member in nest.flattened]
+        nest.flattened = [loaders.read(member, seed, ours=self._ours) for member in nest.flattened]
         return (batch for batch, _, _ in nest)
 
-    def offer(self, batch: Any, again: bool) -> None:
+    def offer(self, batch: Any, again: bool, before_reading: Callable[[], None]) -> None:
         """Consider a batch of the validation loop. An error is kept for whoever asks for the sample."""
         if (again or self._pool is None) and self.indices is None and self._error is None:
+            before_reading()
             try:
                 rows = self._form.count(batch)
                 self._reservoir = self._reservoir or self._new_reservoir(batch, rows)

@@ -125,8 +125,8 @@ def _runs_no_code_here(loader: Any) -> bool:
 
 
 @contextmanager
-def _seeded(generators: SavedGenerators, seed: int, device: torch.device) -> Iterator[None]:
-    with observers.unobserved(), borrowed_global_streams(seed, device):
+def _seeded(generators: SavedGenerators, seed: int) -> Iterator[None]:
+    with observers.unobserved(), borrowed_global_streams(seed):
         generators.seed(seed)
         try:
             yield
@@ -134,12 +134,12 @@ def _seeded(generators: SavedGenerators, seed: int, device: torch.device) -> Ite
             generators.restore()
 
 
-def _batches(loader: Any, seed: int, device: torch.device, own_generators: bool) -> Iterator[Any]:
+def _batches(loader: Any, seed: int, own_generators: bool) -> Iterator[Any]:
     """Yield copies of a loader's batches, with the random streams borrowed while each is made."""
     generators = Reach([loader], ("dataset", "collate_fn", "sampler", "generator")).generators if own_generators else ()
     running = None
     for number in itertools.count():
-        with _seeded(SavedGenerators(generators), seed_for(seed, number) if number else seed, device):
+        with _seeded(SavedGenerators(generators), seed_for(seed, number) if number else seed):
             running = iter(loader) if running is None else running
             batch = next(running, _END)
         if batch is _END:
@@ -149,9 +149,7 @@ def _batches(loader: Any, seed: int, device: torch.device, own_generators: bool)
             yield batches.clone(batch, device=torch.device("cpu"))
 
 
-def read(
-    loader: Any, seed: int, device: torch.device, *, ours: bool, groups: Sequence[Sequence[int]] | None = None
-) -> Iterator[Any]:
+def read(loader: Any, seed: int, *, ours: bool, groups: Sequence[Sequence[int]] | None = None) -> Iterator[Any]:
     """Yield a loader's batches, or one for each of `groups` of indices.
 
     Data code runs in another process, so that nothing hidden in it can advance. Raises `NotIsolated` if it cannot.
@@ -161,9 +159,9 @@ def read(
     """
     private = _private(loader, groups)
     if _runs_no_code_here(private):
-        yield from _batches(private, seed, device, own_generators=False)
+        yield from _batches(private, seed, own_generators=False)
         return
-    produce: Callable[[], Iterable[Any]] = lambda: _batches(private, seed, torch.device("cpu"), False)  # noqa: E731
+    produce: Callable[[], Iterable[Any]] = lambda: _batches(private, seed, False)  # noqa: E731
     given = 0
     try:
         for batch in isolated(produce):
@@ -172,4 +170,4 @@ def read(
     except NotIsolated:
         if not ours:
             raise
-        yield from itertools.islice(_batches(private, seed, device, own_generators=True), given, None)
+        yield from itertools.islice(_batches(private, seed, own_generators=True), given, None)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,10 +14,11 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from lightning_vp.core import ratios
+from lightning_vp.core.devices import on_host, sent, wide
 from lightning_vp.core.randomness import seed_for
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.core.space import dense
-from lightning_vp.probing import batches, bounds, environment, internals
+from lightning_vp.probing import batches, bounds, environment, internals, rounding
 from lightning_vp.probing.pieces import Piece, count_of
 from lightning_vp.probing.sandbox import Mode, Sandbox, Subject
 from lightning_vp.probing.terms import NotSeparable, Split, TermRecorder
@@ -36,6 +38,9 @@ class Recipe:
         sliceable: whether the step runs on part of a batch.
         needs_grad: whether the step needs autograd even for its value.
         direct: whether the loss is one reduction, so that it can be split without a graph.
+        rounds: whether training computes in anything coarser than float32.
+        widens: whether the step runs in float32 too.
+        floor: the spacing of the coarsest numbers that are left in passes at perturbed weights, or 0.
         work: what a pass over a full batch takes, once that has been counted.
         trials: what the trials so far have taken, in such passes.
         settled: whether the trial could have shown a wrong split. Equal losses, as at some initialisations, cannot.
@@ -50,6 +55,9 @@ class Recipe:
     needs_grad: bool = False
     direct: bool = False
     settled: bool = False
+    rounds: bool = False
+    widens: bool = True
+    floor: float = 0.0
     work: Work | None = None
     trials: float = 0.0
 
@@ -62,6 +70,8 @@ class Recipe:
 @dataclass(frozen=True)
 class Scores:
     """The losses of some pieces: one mean for each piece, and one loss for each sample where they can be had.
+
+    They are in float64, on the host.
 
     Attributes:
         pieces: those for which the step gave a loss. The others are left out.
@@ -112,6 +122,7 @@ class Passes:
         lossless: the keys of the pieces for which the step returned None. Their loss is NaN.
         rows: how many it has run the step on.
         wary: whether the step's indices are checked before they reach the device, as for a batch of an untried kind.
+        dither: a seed with which the step's coarse results are rounded afresh, or None.
     """
 
     def __init__(
@@ -122,8 +133,21 @@ class Passes:
         self.lossless: set[object] = set()
         self.wary = False
         self.rows = 0
+        self.dither: int | None = None
+        self._loss_spacing = 0.0
+
+    @property
+    def spacing(self) -> float:
+        """That of the coarsest numbers in these passes, or 0."""
+        return self.recipe.floor if self.sandbox.dtype or not self.recipe.work else self.recipe.work.spacing
 
     def placed(self, piece: Piece, offset: Tensor | None = None, sign: float = 1.0) -> Any:
+        """Return what `begin` does. Until the next pass, the caller may run the module itself."""
+        batch = self.begin(piece, offset, sign)
+        self.sandbox.expose()
+        return batch
+
+    def begin(self, piece: Piece, offset: Tensor | None = None, sign: float = 1.0) -> Any:
         """Rewind the sandbox to the weights W + sign·offset, and return a copy of the piece's batch on the device."""
         self._on_pass()
         self.sandbox.rewind(seed_for(self._seed, piece.key, self.ranks.rank), offset, sign)
@@ -132,14 +156,16 @@ class Passes:
     def transferred(self, piece: Piece) -> Any:
         """Return a copy of the piece's batch on the device."""
         stage, dtype = self._subject.stage, self.sandbox.batch_dtype
+        device, hooks = stage.trainer.strategy.root_device, self.sandbox.has_transfer_hooks
         if piece.placed:
-            return batches.clone(piece.data, dtype, stage.trainer.strategy.root_device, piece.stays)
+            return batches.clone(piece.data, dtype, device, piece.stays)
         batch = batches.clone(piece.data, dtype)
-        if self.space.device.type == "cpu" and not self.sandbox.has_transfer_hooks:
+        batch = batch if dtype else stage.trainer.precision_plugin.convert_input(batch)
+        if device.type == "cpu" and not hooks:
             return batch
-        with stage.running("validate"):  # or the hooks would augment it
+        with stage.running("validate"), self.sandbox.watching():  # or the hooks would augment it
             batch = internals.transfer(stage.trainer, batch)
-        return batches.clone(batch, dtype) if self.sandbox.has_transfer_hooks else batch
+        return batches.clone(batch, dtype) if hooks else batch
 
     def run(self, batch: Any, piece: Piece) -> Tensor:
         """Return what the step or the supplied loss makes of the piece's placed batch."""
@@ -148,7 +174,9 @@ class Passes:
         roll_calls = self.ranks.size > 1 and not self.space.sharded
         with (
             environment.roll_calls(self.ranks) if roll_calls else nullcontext(),
+            self.sandbox.running(),
             bounds.checked() if self.wary else nullcontext(),
+            nullcontext() if self.dither is None else rounding.dithered(self.dither),
         ):
             result = step_loss(subject.module, batch, index, subject.loss_fn)
         self.sandbox.check_modes()
@@ -161,35 +189,39 @@ class Passes:
                 f"it must return one loss per sample, in shape ({piece.rows},), but returned {got}. Compute the loss "
                 "with `reduction='none'`, and average over any other axes"
             )
-        return result
+        self._loss_spacing = rounding.spacing("", result)
+        return result.to(self.space.device)
 
     def loss(self, piece: Piece, offset: Tensor | None = None, sign: float = 1.0) -> Tensor:
-        """Return this process's mean loss per sample, in float64."""
+        """Return this process's mean loss per sample."""
         if 0 < piece.size < piece.rows and self.recipe.splits:
             return ratios.sample_losses(self._parts(piece, offset, sign)[0][:, : piece.size]).mean()
-        result = self.run(self.placed(piece, offset, sign), piece).double()
+        result = wide(self.run(self.begin(piece, offset, sign), piece))
         return result / piece.rows if self.recipe.summed else result.mean()
 
     def split(self, piece: Piece, time_major: bool, offset: Tensor | None = None, sign: float = 1.0) -> Split:
         """Run `training_step` and express its loss by sample."""
-        batch = self.placed(piece, offset, sign)
+        batch = self.begin(piece, offset, sign)
         with TermRecorder() as recorder:
             loss = self.run(batch, piece)
         try:
-            return recorder.split(loss, piece.rows, time_major)
+            with self.sandbox.running():
+                return recorder.split(loss, piece.rows, time_major)
         except NotSeparable:
             if not loss.isnan():
                 raise
-        return Split(loss.double(), loss.double().expand(1, piece.rows), loss.double().expand(1), {})
+        return Split(wide(loss), wide(loss).expand(1, piece.rows), wide(loss).expand(1), {})
 
     def _parts(self, piece: Piece, offset: Tensor | None = None, sign: float = 1.0) -> tuple[Tensor, Tensor]:
         """Return one pass's losses as `core.ratios` has them, and what in them is no sample's, such as a penalty."""
         if self.recipe.method == "given":
-            losses = self.run(self.placed(piece, offset, sign), piece).double()
+            losses = wide(self.run(self.begin(piece, offset, sign), piece))
             return losses[None], losses.new_zeros(())
         split = self.split(piece, self.recipe.method == "time-major", offset, sign)
         shares = split.coefficients[:, None] * split.rows
         leftover = torch.where(shares.sum().isfinite(), split.leftover, 0.0)  # one NaN must not spread
+        if self._loss_spacing:  # what is left over may be nothing but the loss's own last digit
+            leftover = leftover * (leftover.abs() > self._loss_spacing * split.loss.abs())
         if self.recipe.summed:
             shares, leftover = shares / piece.rows, leftover / self.recipe.batch_size
         plain = sum((share * piece.rows for k, share in enumerate(shares) if k not in split.weights), leftover)
@@ -199,7 +231,7 @@ class Passes:
     def _singles(self, piece: Piece) -> list[Piece]:
         """Return one piece per sample, with fillers so that every process has as many."""
         if not piece.placed:
-            placed = Piece.placed_by_trainer(self.placed(piece), piece.rows)
+            placed = Piece.placed_by_trainer(self.begin(piece), piece.rows)
             piece = dataclasses.replace(piece, data=placed.data, placed=True, stays=placed.stays)
         return [piece.taking([index % piece.rows]) for index in range(max(piece.sizes))]
 
@@ -213,7 +245,11 @@ class Passes:
 
     def _needs_graph(self, by_sample: bool) -> bool:
         recipe = self.recipe
-        return recipe.needs_grad or (by_sample and str(recipe.method).endswith("major") and not recipe.direct)
+        return (
+            recipe.needs_grad
+            or self.dither is not None
+            or (by_sample and str(recipe.method).endswith("major") and not recipe.direct)
+        )
 
     def scores(self, pieces: Sequence[Piece], by_sample: bool, offset: Tensor | None = None) -> Scores:
         """Return the losses of `pieces`. Raises `NotSeparable` if the split that was calibrated no longer holds."""
@@ -224,10 +260,10 @@ class Passes:
         lossless, heights = zip(*self.ranks.gather((self.lossless, height)), strict=True)
         kept = [(p, result) for p, result in zip(pieces, results, strict=True) if all(p.key not in x for x in lossless)]
         if not kept:
-            return Scores([], self.space.scalar(torch.nan).expand(0), self.space.scalar(torch.nan))
+            return Scores([], (nan := torch.tensor(torch.nan, dtype=torch.float64)).expand(0), nan)
         pieces, totals = [piece for piece, _ in kept], [piece.total for piece, _ in kept]
         if not by_sample:
-            means = torch.stack([mean for _, mean in kept])
+            means = on_host(torch.stack([mean for _, mean in kept]))
             return Scores(pieces, means, means @ means.new_tensor(totals) / sum(totals))
         # The first row has each piece's losses on that piece's own scale, so that their mean is what the step returned.
         table = self.space.scalar(0.0).new_zeros(1 + max(heights), sum(totals))
@@ -235,9 +271,11 @@ class Passes:
             own, parts = self._own(columns, piece), parts[:, : piece.size]
             own[0], own[1 : 1 + len(parts)] = ratios.sample_losses(parts), parts
         left = torch.stack([leftover for _, (_, leftover) in kept])
-        if len(left) > 1 and left.max() - left.min() > 1e-3 * table[0].abs().max():
+        drift = left.max() - left.min() > max(1e-3, 2 * self.spacing) * table[0].abs().max()
+        numbers = on_host(self.ranks.sum(torch.cat([table.flatten(), drift[None]])))
+        if numbers[-1]:
             raise NotSeparable("a part of it that belongs to no sample changes from batch to batch")
-        table = self.ranks.sum(table)
+        table = numbers[:-1].view(table.shape)
         means, samples = torch.stack([part.mean() for part in table[0].split(totals)]), ratios.sample_losses(table[1:])
         return Scores(pieces, means, samples.mean(), samples, table[1:])
 
@@ -259,14 +297,17 @@ class Passes:
             raise ValueError("There is no gradient without batches. A sample's `pieces` are empty until it has some.")
         total = count_of(pieces)
         losses = (self.loss(piece, offset) * (piece.size / total) for piece in pieces)
-        if consume and offset is not None and len(pieces) == 1:
-            return self._backward([next(losses)], offset.zero_())
+        if consume and offset is not None and (len(pieces) == 1 or self.sandbox.holds_weights):
+            first = next(losses)
+            with environment.temporarily(self.sandbox, "pinned", True):
+                return self._backward(itertools.chain([first], losses), offset.zero_())
         return self._backward(losses)
 
     def weighted_gradient(self, scores: Scores, weights: Tensor) -> Tensor:
         """Return Σ wᵢ∇ℓᵢ, for weights in the order of `scores.samples`."""
         assert scores.parts is not None
-        slopes = torch.autograd.functional.vjp(ratios.sample_losses, scores.parts, weights)[1]
+        slopes = torch.autograd.functional.vjp(ratios.sample_losses, scores.parts, on_host(weights))[1]
+        slopes = sent(slopes, self.space.device)
 
         def objectives() -> Any:
             pieces = scores.pieces
@@ -290,13 +331,18 @@ class Passes:
         if gradient is None:
             gradient = space.zeros().to(torch.promote_types(space.dtype, self.sandbox.dtype or space.dtype))
         slots = list(zip(self.sandbox.parameters, space.parameters, space.split(gradient), strict=True))
+        # Float16 gradients underflow unless they are scaled as training's are. A part of a batch needs some headroom.
+        scaler = None if self.sandbox.dtype else getattr(self._subject.stage.trainer.precision_plugin, "scaler", None)
+        scale = None if scaler is None else scaler.scale(space.scalar(1 / 16))
         for objective in objectives:
             # Like Lightning, this drops any gradients that the step itself left, as an adversarial attack does.
             for p, original, part in slots:
                 in_place = not space.sharded and p.requires_grad and p.dtype == part.dtype and p.is_contiguous()
                 original.grad, p.grad = None, part if in_place else None
             if objective.requires_grad:
-                (objective * self.ranks.size if space.sharded else objective).backward()  # FSDP takes the mean
+                objective = objective * self.ranks.size if space.sharded else objective  # FSDP takes the mean
+                with self.sandbox.watching():
+                    (objective if scale is None else objective * scale).backward()
             elif objective.isnan():
                 gradient.fill_(torch.nan)
             self.sandbox.reshard()
@@ -305,4 +351,5 @@ class Passes:
                     if leaf.grad is not None and leaf.grad is not part:
                         part += dense(leaf.grad)
                     leaf.grad = None
+        gradient = gradient if scale is None else gradient.div_(scale)
         return gradient if space.sharded else self.ranks.sum(gradient)

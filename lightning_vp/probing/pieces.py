@@ -103,3 +103,9 @@ def paired(pieces: Sequence[Piece], pairs: int, ranks: Ranks, filled: bool = Fal
     halves = [partition([piece], 2, ranks, filled) for piece in pieces]
     sides = ([x for both in halves[pair::pairs] for x in both[side]] for pair in range(pairs) for side in (0, 1))
     return [lined_up(side, ranks, "sub-batch", part) for part, side in enumerate(sides)]
+
+
+def halved(pieces: Sequence[Piece], ranks: Ranks) -> list[Piece]:
+    """Cut each batch in two, unless it is tiny."""
+    cut = (partition([x], 2, ranks) if min(x.sizes) > 1 else [[x]] for x in pieces)
+    return lined_up([half for halves in cut for (half,) in halves], ranks, *pieces[0].key)

@@ -9,13 +9,18 @@ from torch import Tensor
 
 from lightning_vp.core.randomness import seed_for
 from lightning_vp.core.ranks import Ranks
-from lightning_vp.probing import hessian, internals
-from lightning_vp.probing.calibration import calibrate
+from lightning_vp.probing import calibration, hessian, internals
 from lightning_vp.probing.passes import Passes, Recipe, Scores
 from lightning_vp.probing.pieces import Piece
-from lightning_vp.probing.sandbox import Earlier, Sandbox, Subject
+from lightning_vp.probing.sandbox import Earlier, Mode, Sandbox, Subject
 from lightning_vp.probing.terms import NotSeparable
 from lightning_vp.probing.withheld import Withheld
+from lightning_vp.probing.work import Work
+
+_TOO_COARSE = (
+    "Hessian products are left out: part of the step runs only in half precision, and has no second derivative that "
+    "can be trusted there. To get them, pass a `loss_fn` that computes in float32."
+)
 
 
 class Probe:
@@ -48,18 +53,30 @@ class Probe:
         """Open a sandbox in the modes of training, or in eval mode, with random streams that depend on `step`.
 
         Raises `Withheld` if the probe has failed a check. A `trial` gives no figure, and so may run despite a doubt.
+
+        Args:
+            dtype: None for training's own precision, which is also used where the step takes no other.
         """
         if verdict := self.refusal or (None if trial else self.doubt):
             raise Withheld(str(verdict))
-        with Sandbox.opened(self.subject, "train" if train else self.recipe.eval_mode, earlier, dtype) as sandbox:
+        mode: Mode = "train" if train else self.recipe.eval_mode
+        with Sandbox.opened(self.subject, mode, earlier, dtype if self.recipe.widens else None) as sandbox:
             yield Passes(self.subject, sandbox, self.recipe, self.ranks, seed_for(self._seed, step), self._on_pass)
 
     def calibrate(self, piece: Piece) -> None:
         """Learn the recipe from a training batch. Raises the step's own error if it cannot be run in eval mode."""
 
+        supplied, first = self.subject.loss_fn is not None, self.recipe.work is None
+
         def attempt() -> None:
-            with self.ranks.together(), self.open(0, train=False, trial=True) as passes:
-                calibrate(passes, piece, supplied=self.subject.loss_fn is not None)
+            with self._trial(train=False, dtype=None) as passes:
+                trial = calibration.survey(passes, piece)
+                if not self.recipe.rounds:
+                    return calibration.choose(passes, trial, supplied)
+            if first:
+                self._try_float32(trial.piece)
+            with self._trial(train=False) as passes:
+                calibration.choose(passes, trial, supplied)
 
         self._try_backward_hooks(piece)
         try:
@@ -71,6 +88,29 @@ class Probe:
             with suppress(Exception):
                 return attempt()
             raise error
+
+    @contextmanager
+    def _trial(self, train: bool, dtype: torch.dtype | None = torch.float32) -> Iterator[Passes]:
+        with self.ranks.together(), self.open(0, train=train, dtype=dtype, trial=True) as passes:
+            yield passes
+            self.recipe.trials += passes.rows / self.recipe.batch_size
+
+    def _try_float32(self, piece: Piece) -> None:
+        """Find out whether a step that trains in a coarser type runs in float32, and what it still rounds there."""
+        recipe, left, own = self.recipe, Work(), self.recipe.work or Work()
+        module, mixed = self.subject.module, "mixed" in str(self.subject.stage.trainer.precision)
+        # FSDP picks the type of the weights that it gathers, and cannot recover from a pass that fails.
+        halved = not mixed or any(p.itemsize < 4 for p in module.parameters())
+        recipe.widens = not (self.space.sharded and halved and own.in_half)
+        try:
+            for train in (True, False) * recipe.widens:
+                with self._trial(train) as passes, left.counting():
+                    passes.gradient([piece]) if train else passes.mean_loss(piece)
+        except Exception:
+            if not self.subject.stage.intact:
+                raise
+            recipe.widens = False
+        recipe.floor = max(self.ranks.gather((left if recipe.widens else own).sensitive_spacing))
 
     def _try_backward_hooks(self, piece: Piece) -> None:
         """Go without the modules' backward hooks if they refuse a second backward pass before the update."""
@@ -96,25 +136,29 @@ class Probe:
 
     def gradient(self, step: int, pieces: Sequence[Piece]) -> Tensor:
         """Return the gradient on `pieces` in the modes of training, with the random streams of `step`."""
-        with self.open(step, train=True, trial=True) as passes:
+        with self.open(step, train=True, dtype=None, trial=True) as passes:
             return passes.gradient(pieces)
 
     def unreached(self, piece: Piece, trained: Sequence[bool]) -> list[str]:
         """Return the parameters that training gave a gradient and that this loss does not reach."""
-        with self.open(0, train=True, trial=True) as passes:
+        with self.open(0, train=True, dtype=None, trial=True) as passes:
             if (loss := passes.loss(piece)).requires_grad:
-                loss.backward()
+                with passes.sandbox.watching():
+                    loss.backward()
             passes.sandbox.reshard()
             pairs = zip(self.space.names, passes.sandbox.parameters, self.space.parameters, trained, strict=True)
             return [name for name, p, original, used in pairs if used and p.grad is None and original.grad is None]
 
     def hessian_method(self, piece: Piece) -> hessian.HessianMethod:
-        """Return the first way to a Hessian product that runs here and passes its check."""
+        """Return the first way to a Hessian product that runs here and passes its check, or raise `Withheld`."""
         if self._hessian_method is None:
             self._hessian_method = self._choose_hessian_method(piece)
         return self._hessian_method
 
     def _choose_hessian_method(self, piece: Piece) -> hessian.HessianMethod:
+        floor = self.recipe.floor
+        if floor and (self.space.sharded or floor < torch.finfo(torch.bfloat16).eps):  # float16 underflows
+            raise Withheld(_TOO_COARSE)
         if self.space.sharded:  # FSDP leaves no graph on gradients, and its shards cannot be widened
             return hessian.COARSE_DIFFERENCES
         direction = self.space.signs(seed_for(self._seed, "hessian check"))
@@ -129,6 +173,8 @@ class Probe:
         with self.open(0, train=False, trial=True) as passes:
             if exact is not None and not hessian.has_custom_backward(passes, piece):
                 return hessian.DOUBLE_BACKWARD
+        if floor:
+            raise Withheld(_TOO_COARSE)
         method = hessian.FINE_DIFFERENCES
         estimate, longer = product(method), product(dataclasses.replace(method, step=3e-8))
         # A step that casts to float32 on the way turns the fine difference into rounding noise.

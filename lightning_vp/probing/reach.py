@@ -384,7 +384,8 @@ class Reach:
     def _tensor(self, tensor: Tensor) -> Iterable[object]:
         large = self._outside and not tensor.requires_grad and tensor.numel() * tensor.itemsize > _LARGEST_COPIED
         (self.guarded if large else self.tensors).append(tensor)
-        return [vars(tensor)] if type(tensor) in (Tensor, nn.Parameter) else ()
+        wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__  # its attributes are its values
+        return () if wraps else [vars(tensor)]
 
     def _array(self, values: np.ndarray) -> Iterable[object]:
         if values.flags.writeable:

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_vp.core.randomness import GlobalStreams
 from lightning_vp.probing import contents, internals
+from lightning_vp.probing.environment import temporarily
 from lightning_vp.probing.passes import Passes, loss_in
 from lightning_vp.probing.pieces import Piece
 from lightning_vp.probing.probe import Probe
@@ -17,18 +18,25 @@ from lightning_vp.probing.sandbox import Earlier
 from lightning_vp.probing.snapshot import SavedBuffers, has_values
 from lightning_vp.probing.stage import Stage
 from lightning_vp.probing.withheld import Withheld
+from lightning_vp.probing.work import Work
 
-_FULL_PRECISION, _HALF_PRECISION = 1e-3, 0.03
+_TOLERANCE = 1e-3
 #: How much of a batch's loss may depend on which batch came before it. A queue of negatives stays below this.
 _CARRIED = 0.15
 _OTHER_SEEDS = 8
-#: Beyond this many bytes, frozen weights are taken as they are after the step, to keep training's own memory down.
-_FROZEN_SAVED = 64 << 20
+_ROUNDINGS = 4
+
 _LOST = "The figures that need a probe are left out"
 _CARRIES = Withheld(
     "`training_step` carries state from one batch to the next, or reads values that a hook has left for its batch, so "
     f"another batch has no loss of its own. {_LOST} wherever that state matters. To get them, pass a `loss_fn` that "
     "starts from a fresh state and works out such values itself."
+)
+
+
+_UNSAVED = Withheld(
+    "One measurement is left out: the step was first seen there to change large frozen tensors, whose earlier values "
+    "had not been kept. From now on they are."
 )
 
 
@@ -42,16 +50,13 @@ class TrainingStep:
     """
 
     def __init__(self, stage: Stage) -> None:
-        module, self._device = stage.trainer.lightning_module, stage.trainer.strategy.root_device
-        weights = list(module.parameters())
-        if sum(p.numel() * p.itemsize for p in weights if not p.requires_grad) <= _FROZEN_SAVED:
-            weights = [p for p in weights if p.requires_grad]
-        self.state = stage.snapshot(module, None, weights)
+        module = stage.trainer.lightning_module
+        self.state = stage.snapshot(module, None, [p for p in module.parameters() if p.requires_grad])
         self._versions = [
             (tensor, internals.version_of(tensor)) for tensor in self.state.reach.tensors if has_values(tensor)
         ]
         self.only_read: list[Tensor] = []
-        self.streams = self.streams_after = GlobalStreams(self._device)
+        self.streams = self.streams_after = GlobalStreams()
         self.loss: Tensor | None = None
         self.unrestorable: str | None = None
 
@@ -59,14 +64,15 @@ class TrainingStep:
         """Note what the step returned."""
         loss = loss_in(output)
         self.loss = loss.detach().clone() if isinstance(loss, Tensor) else None
-        self.streams_after, self.unrestorable = GlobalStreams(self._device), self.state.unrestorable()
+        self.streams_after, self.unrestorable = GlobalStreams(), self.state.unrestorable()
         self.only_read = [tensor for tensor, version in self._versions if not internals.version_of(tensor) > version]
 
 
 def row_state(tensors: Iterable[Tensor], rows: int) -> dict[int, Tensor]:
     """Return the tensors that have one entry for each of a batch's rows, by a hash of their values."""
     found = [x for x in tensors if type(x) is Tensor and has_values(x) and x.shape[:1] == (rows,) and rows > 1]
-    return {int(contents.fingerprint(tensor, None).sum()): tensor for tensor in found}
+    marks = [contents.fingerprint(tensor, None).sum() for tensor in found]
+    return dict(zip(contents.joined([mark[None] for mark in marks])[0].tolist() if found else (), found, strict=True))
 
 
 class Replay:
@@ -74,13 +80,6 @@ class Replay:
 
     def __init__(self, probe: Probe, step: TrainingStep, piece: Piece) -> None:
         self._probe, self._step, self._piece, self._ranks = probe, step, piece, probe.ranks
-        self._trainer = probe.subject.stage.trainer
-        backends: Any = torch.backends
-        # In TF32 a compiled product, or a recurrent layer without cuDNN, rounds unlike training's.
-        recurrent = any(isinstance(module, nn.RNNBase) for module in probe.subject.module.modules())
-        tf32 = probe.space.device.type == "cuda" and (recurrent or backends.cuda.matmul.fp32_precision == "tf32")
-        full = self._trainer.precision in ("32-true", "64-true") and step.loss is not None and step.loss.itemsize > 2
-        self._tolerance = _FULL_PRECISION if full and not tf32 else _HALF_PRECISION
         self._streams_agree = True
 
     def judge(self, buffers: SavedBuffers | None, other: Piece | None) -> Earlier:
@@ -100,13 +99,15 @@ class Replay:
         wanted = math.nan if step.loss is None else step.loss.item()
         if not self._all(math.isfinite(wanted)):
             return buffers
-        probe.doubt = None
+        probe.doubt, stage, work = None, probe.subject.stage, Work()
         with probe.open(0, train=True, earlier=buffers, dtype=None, trial=True) as passes:
             if self._all(self._agrees(first := self._loss(passes), wanted)):
                 self._check_carried(passes, first, other)
                 return buffers
-            if not self._all(self._agrees(self._loss(passes), first, 0.1)):
-                probe.subject.stage.intact = False
+            with work.counting():
+                again = self._loss(passes)
+            if not self._all(self._agrees(again, first, max(0.1, work.spacing / _TOLERANCE))):
+                stage.intact = False
                 raise Withheld(
                     "`training_step` gave two different losses for one batch, state and seed, so it draws on something "
                     "that probes cannot reach. It is not probed again. If that is a generator or a counter, two trial "
@@ -114,8 +115,19 @@ class Replay:
                 )
             if not self._all(self._streams_agree) and self._all(self._within_chance(passes, wanted)):
                 return buffers
-        if not probe.space.sharded and self._replays_from_its_own_state(wanted, other):
-            return step.state
+        # All state as it was before the step may be needed, such as a counter or a teacher's weights. Only if that
+        # does not explain the difference may rounding, as where training ran compiled kernels.
+        own_state: list[Earlier] = [] if probe.space.sharded else [step.state]
+        rounded = [buffers, *own_state] if any(self._ranks.gather(work.spacing > 0)) else []
+        for earlier, rounds in [*((x, False) for x in own_state), *((x, True) for x in rounded)]:
+            with probe.open(0, train=True, earlier=earlier, dtype=None, trial=True) as passes:
+                loss = self._loss(passes)
+                if self._all(self._within_rounding(passes, loss, wanted) if rounds else self._agrees(loss, wanted)):
+                    self._check_carried(passes, loss, other)
+                    return earlier
+        if not self._all(stage.written.isdisjoint(map(id, step.state.uncopied))):
+            probe.doubt = _UNSAVED
+            return buffers
         probe.doubt = Withheld(
             "Run again on an update's own batch, `training_step` did not give the loss that training got, as when a "
             f"hook edits the batch or the weights. {_LOST} wherever that is so. To get them, make such edits in the "
@@ -127,16 +139,15 @@ class Replay:
         return all(self._ranks.gather(verdict))
 
     def _agrees(self, a: float, b: float, strictness: float = 1.0) -> bool:
-        return abs(a - b) <= strictness * self._tolerance * abs(b) + 1e-7
+        return abs(a - b) <= strictness * _TOLERANCE * abs(b) + 1e-7
 
     def _run(self, passes: Passes, batch: Any, piece: Piece) -> float:
-        with self._trainer.precision_plugin.train_step_context():
-            return passes.run(batch, piece).item()
+        return passes.run(batch, piece).item()
 
     def _loss(self, passes: Passes, after: Piece | None = None, rolled: Iterable[Tensor] = ()) -> float:
         """Return the batch's loss on training's random streams, optionally with another batch run just before it."""
-        batch = passes.placed(self._piece)
-        with torch.inference_mode():
+        batch = passes.begin(self._piece)
+        with torch.inference_mode(), passes.sandbox.watching():
             for tensor in rolled:
                 tensor.copy_(tensor.roll(1, 0))
         if after is not None:
@@ -150,16 +161,16 @@ class Replay:
     def _within_chance(self, passes: Passes, wanted: float) -> bool:
         """Say whether another seed explains the difference. Compiled dropout draws in a way that cannot be replayed."""
         pieces = [dataclasses.replace(self._piece, key=("replay", seed)) for seed in range(_OTHER_SEEDS)]
-        losses = torch.tensor([self._run(passes, passes.placed(piece), piece) for piece in pieces])
-        return bool((losses.mean() - wanted).abs() <= 6 * losses.std() + self._tolerance * abs(wanted))
+        losses = torch.tensor([self._run(passes, passes.begin(piece), piece) for piece in pieces])
+        return bool((losses.mean() - wanted).abs() <= 6 * losses.std() + _TOLERANCE * abs(wanted))
 
-    def _replays_from_its_own_state(self, wanted: float, other: Piece | None) -> bool:
-        """Try again with all state as it was before the step, such as a counter or a teacher's weights."""
-        with self._probe.open(0, train=True, earlier=self._step.state, dtype=None, trial=True) as passes:
-            if not self._all(self._agrees(loss := self._loss(passes), wanted)):
-                return False
-            self._check_carried(passes, loss, other)
-            return True
+    def _within_rounding(self, passes: Passes, loss: float, wanted: float) -> bool:
+        """Say whether other roundings of the step's coarse results explain the difference."""
+        squares = 0.0
+        for seed in range(_ROUNDINGS):
+            with temporarily(passes, "dither", seed):
+                squares += (self._loss(passes) - loss) ** 2
+        return abs(loss - wanted) <= 3 * math.sqrt(squares / _ROUNDINGS) + _TOLERANCE * abs(wanted)
 
     def _check_carried(self, passes: Passes, loss: float, other: Piece | None) -> None:
         """Doubt a step that reads state which belongs to this batch, left by the step before it or by a hook."""
@@ -167,10 +178,10 @@ class Replay:
         by_row = row_state(self._step.only_read, self._piece.rows)
         fresh = [tensor for mark, tensor in by_row.items() if mark not in stage.row_state]
         stage.row_state = {*by_row, *row_state(passes.sandbox.tensors, self._piece.rows)}
-        if any(self._ranks.gather(bool(fresh))) and not self._all(
-            self._agrees(self._loss(passes, rolled=fresh), loss, 0.1)
-        ):
-            self._probe.doubt = _CARRIES
+        if any(self._ranks.gather(bool(fresh))):
+            rolled, unsteady = self._loss(passes, rolled=fresh), 4 * abs(self._loss(passes) - loss)
+            if not self._all(self._agrees(rolled, loss, 0.1) or abs(rolled - loss) <= unsteady):
+                self._probe.doubt = _CARRIES
         if self._probe.doubt or not written:
             return
         after_other = self._loss(passes, after=other or self._piece)

@@ -14,47 +14,70 @@ import torch
 from torch import Tensor, nn
 
 from lightning_vp.core.space import storage_of
-from lightning_vp.probing import internals
+from lightning_vp.probing import internals, large_weights
 from lightning_vp.probing.generators import SavedGenerators
 from lightning_vp.probing.reach import Reach
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def same_bits(a: Tensor, b: Tensor) -> bool:
-    """Say whether two tensors are identical, NaNs included. This waits for the device."""
-    if a.is_floating_point() and a.dtype == b.dtype and type(a) is Tensor:
-        a, b = (x.view(_INTEGERS[x.itemsize]) for x in (a, b))
-    return torch.equal(a, b)
+def any_differ(pairs: Iterable[tuple[Tensor, Tensor]]) -> bool:
+    """Say whether the tensors of any pair differ in a bit. This waits for each device once."""
+    flags: dict[torch.device, list[Tensor]] = {}
+    for a, b in pairs:
+        if a.is_floating_point() and a.dtype == b.dtype and type(a) is Tensor:
+            a, b = (x.view(_INTEGERS[x.itemsize]) for x in (a, b))
+        if a.shape != b.shape or (a.is_cpu and not torch.equal(a, b)):
+            return True
+        if not a.is_cpu:
+            flags.setdefault(a.device, []).append((a != b).any())
+    return any(bool(torch.stack(each).any()) for each in flags.values())
+
+
+def needs_writing(tensor: Tensor, value: Tensor) -> bool:
+    """Say whether to put `value` back. On a device a needless write costs less than the wait to find that out."""
+    return (not tensor.is_cpu and 0 not in tensor.stride()) or any_differ([(tensor, value)])
+
+
+def is_stale(tensor: Tensor) -> bool:
+    """Say whether a tensor's memory has been taken from it, as that of a CUDA graph's earlier output is."""
+    try:
+        return type(tensor) is Tensor and tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() < 0
+    except RuntimeError:
+        return True
 
 
 def has_values(tensor: Tensor) -> bool:
     """Say whether a tensor's values can be copied and compared."""
-    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or nn.parameter.is_lazy(tensor))
+    empty = tensor.is_meta or tensor.is_nested or nn.parameter.is_lazy(tensor)
+    return tensor.layout == torch.strided and not (empty or is_stale(tensor))
 
 
 class _SavedTensor:
-    def __init__(self, tensor: Tensor) -> None:
+    """Without `copied`, only the memory that it points to is put back, and not what that holds."""
+
+    def __init__(self, tensor: Tensor, copied: bool) -> None:
         self.tensor = tensor
         self.alias = tensor.data
         self.storage = storage_of(tensor)
-        self.value = self.storage.clone()
+        self.value = self.storage.clone() if copied else self.storage
         self.requires_grad = tensor.requires_grad
         self.version = internals.version_of(tensor)
-        self.written = False
+        self.copied, self.written = copied, False
 
-    def changed(self) -> bool:
-        return self.tensor.shape != self.alias.shape or not same_bits(storage_of(self.tensor), self.value)
+    @property
+    def moved(self) -> bool:
+        return storage_of(self.tensor).data_ptr() != self.storage.data_ptr() or self.tensor.shape != self.alias.shape
 
     def restore(self, thorough: bool) -> None:
         tensor = self.tensor
-        if storage_of(tensor).data_ptr() != self.storage.data_ptr() or tensor.shape != self.alias.shape:
+        if self.moved:
             tensor.data = self.alias
         if tensor.requires_grad != self.requires_grad:
             tensor.requires_grad_(self.requires_grad)
         # Writes through `.data`, and BatchNorm's, leave the version alone. Only comparing the values finds them.
-        if not self.written and (thorough or internals.version_of(tensor) != self.version):
-            self.written = not same_bits(self.storage, self.value)
+        if self.copied and not self.written and (thorough or internals.version_of(tensor) != self.version):
+            self.written = needs_writing(self.storage, self.value)
         if self.written:
             with torch.inference_mode():
                 self.storage.copy_(self.value)
@@ -158,6 +181,7 @@ class Extent(NamedTuple):
     Attributes:
         swept: the items that are looked at after each pass.
         written: the numbers that are written back after each.
+        watched: whether there are weights that a `Warden` looks after.
     """
 
     containers: int = 0
@@ -166,6 +190,7 @@ class Extent(NamedTuple):
     arrays: int = 0
     numbers: int = 0
     written: int = 0
+    watched: bool = False
 
 
 class Snapshot:
@@ -173,14 +198,29 @@ class Snapshot:
 
     Args:
         unsaved: ids of tensors whose values the caller saves itself, or does without.
+        written: if this is given, large frozen tensors are not copied, but for those whose ids are in it.
+
+    Attributes:
+        uncopied: those large tensors.
     """
 
-    def __init__(self, roots: Iterable[object], entries: Collection[str] = (), unsaved: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        roots: Iterable[object],
+        entries: Collection[str] = (),
+        unsaved: Collection[int] = (),
+        written: Collection[int] | None = None,
+    ) -> None:
         self.reach = reach = Reach(roots, entries)
         self.structure = Structure(reach)
         self.generators = SavedGenerators(reach.generators)
         tensors = [tensor for tensor in reach.tensors if id(tensor) not in unsaved and has_values(tensor)]
-        self._values: list[_SavedTensor | _SavedArray] = [*map(_SavedTensor, tensors), *map(_SavedArray, reach.arrays)]
+        buffers = {id(x) for module in reach.modules for x in (internals.own_tables(module)[1] or {}).values()}
+        frozen = (x for x in tensors if isinstance(x, nn.Parameter)), (x for x in tensors if id(x) in buffers)
+        self.uncopied = [] if written is None else large_weights.among(*frozen, written)
+        large = set(map(id, self.uncopied))
+        self._tensors = [_SavedTensor(tensor, id(tensor) not in large) for tensor in tensors]
+        self._arrays = list(map(_SavedArray, reach.arrays))
         self._marks = [(item, _mark(item)) for item in reach.guarded]
 
     @property
@@ -188,9 +228,10 @@ class Snapshot:
         """Its size, and what restoring it has taken so far."""
         reach, items = self.reach, sum(map(len, self.reach.containers))
         swept = items - sum(map(len, reach.stores.values())) * 2 // 3
-        sizes = [(math.prod(value.value.shape) * value.value.itemsize // 4, value.written) for value in self._values]
-        written = sum(size for size, written in sizes if written)
-        return Extent(len(reach.containers), items, swept, len(sizes), sum(size for size, _ in sizes), written)
+        copies: list[Any] = [*(x for x in self._tensors if x.copied), *self._arrays]
+        sizes = [(math.prod(x.value.shape) * x.value.itemsize // 4, x.written) for x in copies]
+        numbers, written = sum(size for size, _ in sizes), sum(size for size, written in sizes if written)
+        return Extent(len(reach.containers), items, swept, len(self._tensors) + len(self._arrays), numbers, written)
 
     def from_now(self) -> "Snapshot":
         """Return a snapshot that has the same values, and the structure as it now stands, without the stores."""
@@ -211,12 +252,21 @@ class Snapshot:
 
     def changed(self) -> bool:
         """Say whether anything but a generator has changed. This waits for the device."""
-        return self.structure.changed() or any(value.changed() for value in self._values)
+        if self.structure.changed() or any(x.moved for x in self._tensors) or any(x.changed() for x in self._arrays):
+            return True
+        return any_differ((x.storage, x.value) for x in self._tensors if x.copied)
 
-    def restore_values(self, thorough: bool = True) -> None:
-        """Put back the values of arrays. Unless `thorough`, only those known to have been written are."""
-        for value in self._values:
-            value.restore(thorough)
+    def restore_values(self, thorough: bool = True, but: Collection[int] = ()) -> None:
+        """Put back the values of arrays. Unless `thorough`, only those known to have been written are.
+
+        Args:
+            but: the ids of tensors to leave alone.
+        """
+        for tensor in self._tensors:
+            if id(tensor.tensor) not in but:
+                tensor.restore(thorough)
+        for array in self._arrays:
+            array.restore(thorough)
 
     def restore(self, thorough: bool = True) -> None:
         """Put everything back."""
@@ -235,22 +285,34 @@ class Snapshot:
 
 
 class SavedBuffers:
-    """Copies of a module's buffers, such as BatchNorm's statistics, taken before an update's first batch."""
+    """Copies of a module's buffers, such as BatchNorm's statistics, taken before an update's first batch.
 
-    def __init__(self, module: nn.Module) -> None:
-        self._saved = [
-            (holder, name, buffer.detach().clone())
-            for holder, name, buffer in internals.buffer_slots(module)
-            if has_values(buffer)
-        ]
+    Args:
+        written: if this is given, large buffers are not copied, but for those whose ids are in it.
+    """
 
-    def changed(self) -> list[tuple[Tensor, Tensor]]:
-        """Pair each buffer that has changed with its saved value. One of another shape is a cache, and is left."""
+    def __init__(self, module: nn.Module, written: Collection[int] | None) -> None:
+        slots = [slot for slot in internals.buffer_slots(module) if has_values(slot[2])]
+        large = [] if written is None else large_weights.among((), (buffer for _, _, buffer in slots), written)
+        self._versions = {id(buffer): (buffer, internals.version_of(buffer)) for buffer in large}
+        self._saved = [(holder, name, x.detach().clone()) for holder, name, x in slots if id(x) not in self._versions]
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Pair each buffer with its saved value. One of another shape is a cache, and is left."""
         current = [(holder[name] if name in holder else None, value) for holder, name, value in self._saved]  # noqa: SIM401
-        pairs = [
+        return [
             (storage_of(now), storage_of(old)) for now, old in current if now is not None and now.shape == old.shape
         ]
-        return [(now, old) for now, old in pairs if not same_bits(now, old)]
+
+    def changed(self) -> bool:
+        """Say whether any buffer has changed since."""
+        return any(internals.version_of(x) > before for x, before in self._versions.values()) or any_differ(
+            self._pairs()
+        )
+
+    def undoing(self) -> list[tuple[Tensor, Tensor]]:
+        """Return what `load` needs to put the buffers back."""
+        return [pair for pair in self._pairs() if needs_writing(*pair)]
 
 
 def load(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:

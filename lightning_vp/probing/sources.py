@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -150,10 +150,12 @@ class TrainingBatches(Source):
         """Whether it needs to be offered every batch."""
         return self._filling is not None
 
-    def offer(self, batch: Any, rows: int) -> None:
+    def offer(self, batch: Any, rows: int, before_reading: Callable[[], None]) -> None:
         """Consider a batch that is about to be trained on."""
         assert self._filling is not None
         key = self._filling.draw(self._capacity)
+        if key is not None:
+            before_reading()
         self.rows += 0 if self.complete else rows
         if self.noting:
             self.noted_batches += 1

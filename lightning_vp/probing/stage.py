@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -44,6 +44,7 @@ class Stage:
         position: the epoch and the step to show in place of the Trainer's, which counts past the last that ran.
         intact: whether nothing has been seen that probes changed and could not put back.
         row_state: hashes of the tensors with an entry for each row of a batch, as they were last seen.
+        written: the ids of the large frozen tensors that a step has been seen to write to.
     """
 
     trainer: Trainer
@@ -51,6 +52,7 @@ class Stage:
     position: tuple[int, int] | None = None
     intact: bool = True
     row_state: Collection[int] = ()
+    written: set[int] = field(default_factory=set)
 
     @property
     def has_transfer_hooks(self) -> bool:
@@ -66,7 +68,7 @@ class Stage:
         # A copy of the module may hold closures over the original.
         groups = [optimizer.param_groups for optimizer in self.trainer.optimizers]
         roots = [*others, groups, loss_fn, self.trainer, self.trainer.lightning_module, module]
-        return Snapshot(roots, entries, set(map(id, unsaved)))
+        return Snapshot(roots, entries, set(map(id, unsaved)), self.written)
 
     def running(self, stage: str) -> Any:
         """Make `trainer.training` and `trainer.validating` answer as in the stage "train" or "validate"."""

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_vp.core.devices import wide, widest
 from lightning_vp.probing import internals
 
 _MEANS = {torch.mean, Tensor.mean}
@@ -110,7 +111,7 @@ def _unreduced(func: Any, args: Any, kwargs: dict[str, Any]) -> _Reduced:
     if kwargs["reduction"] == "mean" and func in _WEIGHTED and not args[1].is_floating_point():
         counted, classes = args[1] != kwargs["ignore_index"], kwargs["weight"]
         weights = counted if classes is None else classes[args[1].long() * counted] * counted
-        return _Reduced(elements, 1 / weights.sum(dtype=torch.float64), weights)
+        return _Reduced(elements, 1 / weights.sum(dtype=widest(weights.device)), weights)
     if kwargs["reduction"] == "mean" and func is F.ctc_loss:
         elements = elements / torch.as_tensor(args[3], device=elements.device).clamp(min=1)
     return _reduced(elements, kwargs["reduction"] == "mean")
@@ -130,7 +131,7 @@ def _by_sample(elements: Tensor, size: int, time_major: bool) -> Tensor | None:
         return None
     elif time_major:
         elements = elements.unflatten(0, (-1, size)).transpose(0, 1)
-    return elements.reshape(size, -1).sum(1, dtype=torch.float64)
+    return elements.reshape(size, -1).sum(1, dtype=widest(elements.device))
 
 
 class TermRecorder(TorchFunctionMode):
@@ -232,8 +233,8 @@ class TermRecorder(TorchFunctionMode):
         if not terms:
             raise NotSeparable("it holds no mean or sum over the samples")
         slopes = [torch.ones_like(loss)] if self._direct else torch.autograd.grad(loss, terms, retain_graph=True)
-        coefficients = [slope.double().reshape(()) * factor for slope, factor in zip(slopes, factors, strict=True)]
-        return Split(loss.double(), torch.stack(rows), torch.stack(coefficients), weights)
+        coefficients = [wide(slope).reshape(()) * factor for slope, factor in zip(slopes, factors, strict=True)]
+        return Split(wide(loss), torch.stack(rows), torch.stack(coefficients), weights)
 
 
 class NotSeparable(Exception):

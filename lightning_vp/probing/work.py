@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_vp.probing import internals
+from lightning_vp.probing.rounding import spacing
 from lightning_vp.probing.snapshot import Extent
 
 _PRODUCTS = {"mm": "self", "bmm": "self", "mv": "self", "addmm": "mat1", "baddbmm": "batch1", "_grouped_mm": "self"}
@@ -50,11 +51,20 @@ def _flops(name: str, given: dict[str, Any], output: Tensor) -> float:
 
 @dataclass
 class Work:
-    """A backward pass repeats an operator for each input that needs a gradient, so frozen layers cost it less."""
+    """A backward pass repeats an operator for each input that needs a gradient, so frozen layers cost it less.
+
+    Attributes:
+        spacing: that of the coarsest numbers that the pass computed in, or 0 for float32 and finer.
+        sensitive_spacing: the same among the results that depend on the trained weights.
+        in_half: whether any result was in a half-precision type, and not just computed in one.
+    """
 
     forward: Count = field(default_factory=Count)
     backward: Count = field(default_factory=Count)
     state: Extent = field(default_factory=Extent)
+    spacing: float = 0.0
+    sensitive_spacing: float = 0.0
+    in_half: bool = False
 
     def counting(self) -> AbstractContextManager[Any]:
         """Return a context whose operators are added."""
@@ -67,6 +77,9 @@ class Work:
             is_view = not name.endswith("_") and any(internals.share_memory(outputs[0], x) for x in inputs[:1])
             read = written if flops or name == "embedding" else sum(min(x.numel(), 64 * written) for x in inputs)
             numbers = 0 if is_view else written + read
+            if not is_view and (coarse := spacing(name, outputs[0])):
+                self.spacing, self.in_half = max(self.spacing, coarse), self.in_half or outputs[0].itemsize < 4
+                self.sensitive_spacing = max(self.sensitive_spacing, coarse * any(x.requires_grad for x in inputs))
             self.forward.add(flops, numbers)
             self.backward.add(flops, numbers, min(sum(x.requires_grad and x.ndim != 1 for x in inputs), 2))
         return result

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_vp.core.devices import wide
 from lightning_vp.core.estimate import Estimate
 from lightning_vp.reporting.reading import Curve, band_tags
 from lightning_vp.reporting.tags import Catalogue
@@ -28,7 +29,7 @@ def _numbers(scalars: Mapping[str, Scalar], catalogue: Catalogue) -> dict[str, f
             flat[f"{tag}/stderr"] = stderr
             if catalogue.has_band(tag) and (width := scalar.half_width) is not None:
                 flat.update(zip(band_tags(tag), (scalar.value - width, scalar.value + width), strict=True))
-    tensors = {tag: x.detach().double() for tag, x in flat.items() if isinstance(x, Tensor) and not x.is_cpu}
+    tensors = {tag: wide(x.detach()) for tag, x in flat.items() if isinstance(x, Tensor) and not x.is_cpu}
     if tensors:
         flat.update(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))
     return {tag: float(value.item() if isinstance(value, Tensor) else value) for tag, value in flat.items()}
@@ -87,7 +88,7 @@ class Writer:
                 logger.log_metrics(shown, step=step)
 
     def histogram(self, tag: str, values: Tensor, step: int) -> None:
-        """Log a histogram of the finite values, if there are any. It is binned on the device."""
+        """Log a histogram of the finite values, if there are any."""
         values = values[values.abs() <= _LARGEST]
         for board in self.boards() if len(values) else ():
             summary = torch.stack([*values.aminmax(), values.sum(), values.square().sum()])
