@@ -12,6 +12,7 @@ import lightning as L
 import numpy as np
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning_utilities.core.apply_func import apply_to_collection
 
 import lightning_vp as vp
 from lightning_vp.reporting.tags import Catalogue
@@ -148,6 +149,10 @@ def flat(tensors):
     return np.concatenate([t.detach().to_dense().cpu().double().reshape(-1).numpy() for t in tensors])
 
 
+def _state_on_host(module):
+    return apply_to_collection(copy.deepcopy(module.state_dict()), torch.Tensor, torch.Tensor.cpu)
+
+
 class Recorder(L.Callback):
     """Keeps each update's weights, gradient, learning rates and batches, and the final weights."""
 
@@ -157,7 +162,7 @@ class Recorder(L.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if not self._group:
-            self.states.append(copy.deepcopy(module.state_dict()))
+            self.states.append(_state_on_host(module))
         self._group.append(copy.deepcopy(batch))
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
@@ -171,4 +176,4 @@ class Recorder(L.Callback):
 
     def on_train_end(self, trainer, module):
         self.weights.append(flat(module.parameters()))
-        self.states.append(copy.deepcopy(module.state_dict()))
+        self.states.append(_state_on_host(module))

@@ -142,3 +142,5 @@ def install():
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         _LIBRARY.impl("_thnn_fused_lstm_cell", _lstm_step, key)
         _LIBRARY.impl("_thnn_fused_gru_cell", _gru_step, key)
+        # As on CUDA, `Module.to` then keeps each parameter's identity, and so its ties and aliases.
+        _LIBRARY.impl("_has_compatible_shallow_copy_type", lambda a, b: a.layout == b.layout, key)
