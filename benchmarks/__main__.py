@@ -1,12 +1,14 @@
 """Run the benchmarks that docs/performance.md and docs/calibration.md report. Each prints a Markdown table."""
 
 import importlib
+import inspect
 import platform
 import time
 from pathlib import Path
 
 import torch
 
+from benchmarks.large import device_name
 from examples import common
 
 SPEED = {
@@ -45,17 +47,19 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1, help="draws the settings of `promise`")
     parser.add_argument("--longest", type=float, default=60, help="about the seconds of its longest fit")
     parser.add_argument("--steps", type=int, default=2000, help="the length of the fits of `large`")
+    parser.add_argument("--tiny", action="store_true", help="shrink the models of `large`, to check that it runs")
     options = parser.parse_args()
     names = [name for given in options.names or ["speed"] for name in GROUPS.get(given, [given])]
     if unknown := set(names) - ALL.keys():
         parser.error(f"there is no benchmark named {', '.join(sorted(unknown))}")
-    options.fashion = common.fashion_mnist(options.data)
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU"
+    if set(names) != {"large"}:
+        options.fashion = common.fashion_mnist(options.data)
+    device = device_name() if torch.accelerator.is_available() else f"{platform.machine()} CPU"
     print(f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
     for name in names:
         module, function = ALL[name].split(".")
         benchmark, began = getattr(importlib.import_module(f"benchmarks.{module}"), function), time.perf_counter()
-        print(f"## {name}\n\n{benchmark.__doc__}\n", flush=True)
+        print(f"## {name}\n\n{inspect.getdoc(benchmark)}\n", flush=True)
         benchmark(options)
         print(f"({time.perf_counter() - began:.0f} s)\n", flush=True)
 
