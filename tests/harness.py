@@ -149,8 +149,10 @@ def flat(tensors):
     return np.concatenate([t.detach().to_dense().cpu().double().reshape(-1).numpy() for t in tensors])
 
 
-def _state_on_host(module):
-    return apply_to_collection(copy.deepcopy(module.state_dict()), torch.Tensor, torch.Tensor.cpu)
+def _state(module):
+    """A copy that a float64 module can load, so on the host where the device may lack that type."""
+    state = copy.deepcopy(module.state_dict())
+    return state if DEVICE in ("cpu", "cuda") else apply_to_collection(state, torch.Tensor, torch.Tensor.cpu)
 
 
 class Recorder(L.Callback):
@@ -162,7 +164,7 @@ class Recorder(L.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if not self._group:
-            self.states.append(_state_on_host(module))
+            self.states.append(_state(module))
         self._group.append(copy.deepcopy(batch))
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
@@ -176,4 +178,4 @@ class Recorder(L.Callback):
 
     def on_train_end(self, trainer, module):
         self.weights.append(flat(module.parameters()))
-        self.states.append(_state_on_host(module))
+        self.states.append(_state(module))

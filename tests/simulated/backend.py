@@ -11,16 +11,15 @@ from tests.simulated import memory
 from tests.simulated.machine import NAME, machine
 
 _HostGenerator = torch.Generator
+#: By C++ address, since a kernel is handed a new Python object around the same generator.
+device_generators = weakref.WeakValueDictionary()
 
 
 class DeviceGenerator(_HostGenerator):
     """It draws what a CPU generator with the same seed draws, so that figures can be compared with the CPU's."""
 
-    #: A kernel is handed a new Python object around the same C++ one, whose address tells it apart.
-    by_address = weakref.WeakValueDictionary()
-
     def __init__(self):
-        self.by_address[self._cdata] = self
+        device_generators[self._cdata] = self
 
     @property
     def device(self):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tests.simulated import memory
-from tests.simulated.backend import DeviceGenerator
+from tests.simulated.backend import device_generators
 from tests.simulated.machine import NAME, machine
 
 _LIBRARY = torch.library.Library("aten", "IMPL")
@@ -65,7 +65,7 @@ class _Kernel:
             return [self._to_host(name, item, outputs) for item in value]
         elif isinstance(value, torch.device):
             return memory.HOST
-        elif name == "generator" and value is not None and value._cdata not in DeviceGenerator.by_address:
+        elif name == "generator" and value is not None and value._cdata not in device_generators:
             raise RuntimeError(f"Expected a {NAME} generator for {self.op}, but found one on the CPU.")
         return value
 
