@@ -63,7 +63,7 @@ def _two_ranks() -> None:
         print(vp.read_run(logger.log_dir).scalars["vp_overhead/fraction"].values[-1])
 
 
-def _child(*arguments: str, **environment: str) -> list[float]:
+def child(*arguments: str, **environment: str) -> list[float]:
     done = subprocess.run(
         [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True, check=True
     )
@@ -72,7 +72,7 @@ def _child(*arguments: str, **environment: str) -> list[float]:
 
 def _peak_of(network: str, family: str, steps: int = 4) -> list[float]:
     # With a fixed threshold glibc gives freed blocks back, so resident memory follows the live tensors.
-    return _child("-m", __name__, "peak", network, family, str(steps), MALLOC_MMAP_THRESHOLD_="65536")
+    return child("-m", __name__, "peak", network, family, str(steps), MALLOC_MMAP_THRESHOLD_="65536")
 
 
 def memory(options) -> None:
@@ -108,7 +108,7 @@ def interfaces(options) -> None:
         "from time import perf_counter as now; t = now(); import lightning; m = now(); "
         "import lightning_vp; print((now() - t) / (m - t))"
     )
-    rows = [["`import lightning_vp` over `import lightning`", min(_child("-c", script)[0] for _ in range(3))]]
+    rows = [["`import lightning_vp` over `import lightning`", min(child("-c", script)[0] for _ in range(3))]]
     with tempfile.TemporaryDirectory() as folder:
         fit = ["-m", "examples.cli", "fit", "--config", "examples/configs/defaults.yaml", "--trainer.max_epochs=500"]
         quiet = [
@@ -123,7 +123,7 @@ def interfaces(options) -> None:
     rows.append(["LightningCLI, by `vp_overhead/fraction`", 1 / (1 - fraction)])
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     rows.append(
-        ["Two ranks, 2,000 steps of 2 × 128, the same way", 1 / (1 - _child(*launch, "-m", __name__, "ranks")[0])]
+        ["Two ranks, 2,000 steps of 2 × 128, the same way", 1 / (1 - child(*launch, "-m", __name__, "ranks")[0])]
     )
     common.print_table(["Interface", "Ratio"], rows)
 

@@ -45,7 +45,7 @@ def main() -> None:
     # A small training set, so that there is memorisation to see.
     train, validation = random_split(TensorDataset(images, torch.tensor(digits.target)), [512, len(images) - 512])
 
-    trainer = L.Trainer(accelerator="cpu", max_steps=3000, check_val_every_n_epoch=10, callbacks=vp.diagnostics())
+    trainer = L.Trainer(accelerator="auto", max_steps=3000, check_val_every_n_epoch=10, callbacks=vp.diagnostics())
     trainer.fit(Classifier(), DataLoader(train, batch_size=64, shuffle=True), DataLoader(validation, batch_size=256))
 
 

@@ -2,11 +2,14 @@
 
 import ctypes
 import functools
+import importlib
+import logging
 import queue
 import random
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import lightning as L
@@ -569,3 +572,40 @@ def test_two_fits_in_threads_leave_the_process_as_it_was():
     torch.compile(nn.Linear(1, 1), backend=lambda graph, inputs: compiled.append(graph) or graph)(torch.ones(1))
     assert compiled
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_thread_that_keeps_notes_on_itself_does_not_stop_the_probes(fit):
+    """As the monitor behind every tqdm bar does."""
+
+    class Monitor(threading.Thread):
+        def __init__(self):
+            super().__init__(daemon=True)
+            self.lock, self.woken, self.done = threading.Lock(), 0, False
+
+        def run(self):
+            while not self.done:
+                self.woken += 1
+                time.sleep(1e-4)
+
+    module = Model(mlp(), lambda module, batch: (time.sleep(0.005), cross_entropy(module, batch))[1])
+    module.monitor = Monitor()
+    module.monitor.start()
+    result = fit(module, [vp.BatchAbnormality(every_n_steps=2)], *blob_loaders(), max_steps=4)
+    module.monitor.done = True
+    assert list(result["vp_loss/heldout"]) == [1, 3, 4]
+
+
+def test_a_library_in_another_environment_keeps_its_globals_and_a_logger_answers_questions(fit, tmp_path, monkeypatch):
+    folder = tmp_path / "other" / "site-packages"
+    folder.mkdir(parents=True)
+    (folder / "layered.py").write_text("calls = []\ndef note():\n    calls.append(1)\n")
+    monkeypatch.syspath_prepend(folder)
+    library, log = importlib.import_module("layered"), logging.getLogger("a step")
+
+    def loss(module, batch):
+        library.note()
+        return cross_entropy(module, batch) * (log.getEffectiveLevel() >= 0)
+
+    result = fit(Model(mlp(), loss), [vp.BatchAbnormality(every_n_steps=2)], *blob_loaders(), max_steps=2)
+    assert "vp_loss/gap" in result.tags
+    assert len(library.calls) > 2

@@ -172,18 +172,17 @@ class _OutputMeter(Meter):
             scalars |= {f"vp_output_sensitivity/{name}/{role}": estimate for role, estimate in resolved.items()}
             if "train" in resolved and trace > 0:
                 scalars[f"vp_sharpness/{name}"] = resolved["train"] * (-2 / trace)
-            if len(resolved) < 2:
-                continue
-            signed = delta["heldout"] - delta["train"]
-            if not trace or self._stands_out(signed, math.hypot(*floors.values())):
-                scalars |= {f"vp_penalty/{name}": abs(signed), f"vp_penalty/{name}/signed": signed}
+            if len(delta) == 2:
+                signed, floor = delta["heldout"] - delta["train"], math.hypot(*floors.values())
+                if not trace or (len(resolved) == 2 and self._stands_out(signed, floor)):
+                    scalars |= {f"vp_penalty/{name}": abs(signed), f"vp_penalty/{name}/signed": signed}
                 heldout_rate = partial(moment.rate, self._probe, subsets["heldout"])
-                moment.shared.setdefault(Penalties, Penalties(heldout_rate)).values[name] = signed.value.abs()
+                moment.shared.setdefault(Penalties, Penalties(heldout_rate, floor)).values[name] = signed.value.abs()
         if self._curved:
             self._curvature(moment, sets, self._eigenvalue_sample.pieces)
 
     def _floor(self, moment: Moment, scores: Scores) -> float:
-        """Return how far rounding alone moves a batch's loss. Some of that is shared by all batches, and never averages out."""
+        """Return how far rounding alone moves a batch's loss. The weights' share of that never averages out."""
         if not self._probe.recipe.floor:
             return 0.0
         passes, changes = moment.passes(self._probe), []

@@ -14,6 +14,7 @@ from lightning_vp.core.information import InformationSums, as_rates, generalizat
 from lightning_vp.core.rate_function import RateFunction
 from lightning_vp.engine.context import Context
 from lightning_vp.engine.moment import Moment
+from lightning_vp.probing.rounding import TOLERATED
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,14 @@ class Terms:
 
 @dataclass(frozen=True)
 class Penalties:
-    """The penalty of each geometry, and a function that gives the rate function of the samples behind them."""
+    """The penalty of each geometry, and a function that gives the rate function of the samples behind them.
+
+    Attributes:
+        floor: how far rounding alone may have moved a penalty.
+    """
 
     heldout_rate: Callable[[], RateFunction | None]
+    floor: float
     values: dict[str, Tensor] = field(default_factory=dict)
 
 
@@ -72,6 +78,9 @@ class Sums:
         sub_gaussian = self._constant(penalties) if penalties else None
         for geometry in moment.geometries:
             self._work_out(moment, geometry, sub_gaussian, penalties.values.get(geometry.name) if penalties else None)
+        for tag, value in list(self._unpublished.items()) if (floor := penalties.floor if penalties else 0) else ():
+            if tag.startswith(("vp_summary", "vp_bound")) and floor > TOLERATED * value.abs():
+                del self._unpublished[tag]
 
     def _add(self, moment: Moment, measured: Mapping[str, Terms], rates: Tensor) -> None:
         matrices, added = {}, {}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,9 +14,10 @@ from torch import Tensor
 def student_quantile(degrees: int, coverage: float = 0.95) -> float:
     """Return the half-width, in standard errors, of Student's central interval."""
     # With t = √ν·tan θ the density is proportional to cos^(ν−1) θ on a finite range.
-    angles = torch.linspace(0, math.pi / 2, 200_001, dtype=torch.float64)
-    mass = torch.cumulative_trapezoid(angles.cos() ** (degrees - 1), angles)
-    return math.sqrt(degrees) * math.tan(angles[int(torch.searchsorted(mass, coverage * mass[-1])) + 1])
+    angles = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(degrees)), 4001)
+    density = np.cos(angles) ** (degrees - 1)
+    mass = np.cumsum(density) - (density + density[0]) / 2
+    return math.sqrt(degrees) * math.tan(np.interp(coverage * mass[-1], mass, angles))
 
 
 @dataclass(frozen=True)

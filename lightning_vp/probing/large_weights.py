@@ -1,4 +1,4 @@
-"""Weights that are too large to copy for a probe. Each is saved only just before it is written, and widened in parts."""
+"""Weights too large to copy for a probe. Each is saved only just before it is written, and widened in parts."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager

@@ -78,6 +78,8 @@ class Muted:
         return self._in_the_probe(self.__original, name)
 
     def _in_the_probe(self, original: Any, name: str) -> Any:
+        if name.startswith(("get", "is")):  # a question, such as a logger's level
+            return getattr(original, name)
         return self if name == "experiment" else ignore if callable(x := getattr(original, name, ignore)) else x
 
 

@@ -111,6 +111,7 @@ def _kind(cls: type) -> str:
         (types.ModuleType, "namespace"),
         ((logging.Logger, io.IOBase), "writer"),
         ((array, bytearray, ctypes.Array), "memory"),
+        (threading.Thread, "opaque"),  # what changes in it is its own doing
         (_PLAIN, "object"),
     ]
     for classes, kind in plain:
@@ -140,8 +141,8 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
 
 
 def is_installed(path: str | None) -> bool:
-    """Say whether a file belongs to Python or to an installed library."""
-    return path is not None and path.startswith(_INSTALLED)
+    """Say whether a file belongs to Python or to an installed library, also in another environment on the path."""
+    return path is not None and (path.startswith(_INSTALLED) or "site-packages" in path or "dist-packages" in path)
 
 
 def _is_data(item: Any, depth: int = 3) -> bool:
@@ -313,7 +314,8 @@ class Reach:
 
     def _namespace(self, module: types.ModuleType) -> Iterable[object]:
         path = vars(module).get("__file__")
-        return self._gate(vars(module), vars(module)) if path and not is_installed(path) else ()
+        own = path and not is_installed(path) and module.__name__.partition(".")[0] not in _FRAMEWORKS
+        return self._gate(vars(module), vars(module)) if own else ()
 
     def _wrapper(self, wrapper: Any) -> Iterable[object]:
         parts = ("__self__", "__func__", "func", "args", "keywords", "fget", "fset")

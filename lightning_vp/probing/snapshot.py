@@ -137,6 +137,9 @@ class Structure:
 
     def restore(self, additions: bool = True) -> None:
         """Put everything back, touching only what differs. Without `additions`, the Trainer's new attributes stay."""
+        for binding, value in self._bindings:
+            if binding.get() is not value:
+                binding.set(value)
         for container in filter(None, self._empty):
             container.clear()
         intact = list(map(len, self._filled)) == self._lengths and all(map(is_, self._sweep(), self._contents))
@@ -150,9 +153,6 @@ class Structure:
         for attributes, keys in self._keys if additions else ():
             for key in attributes.keys() - keys:
                 del attributes[key]
-        for binding, value in self._bindings:
-            if binding.get() is not value:
-                binding.set(value)
 
 
 def _restore_dict(container: dict[Any, Any], saved: dict[Any, Any]) -> None:
