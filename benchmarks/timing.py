@@ -27,8 +27,8 @@ _SHADOWED = ("training_step", "on_train_end")
 
 def now() -> float:
     """Read the clock once the device has finished."""
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
     return time.perf_counter()
 
 

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
+from tests.harness import DEVICE
 from tests.models import Model, Stream, blobs, cross_entropy, mlp
 
 B, HELDOUT = 8, 16
@@ -303,8 +304,7 @@ def time_major(samples):
 
 def with_scaler(fused):
     def options():
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        return {"plugins": [MixedPrecision("16-mixed", device, torch.amp.GradScaler(device, init_scale=512.0))]}
+        return {"plugins": [MixedPrecision("16-mixed", DEVICE, torch.amp.GradScaler(DEVICE, init_scale=512.0))]}
 
     return Setup(
         lambda: Model(mlp(), optimizer=lambda m: torch.optim.Adam(m.parameters(), fused=fused)), options=options

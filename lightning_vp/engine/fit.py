@@ -196,6 +196,7 @@ class Fit:
         assert self._data is not None
         earlier = self._trajectories.get(index)
         if earlier.outgrown if earlier else gradients.trains_others(optimizer, ()):
+            self.state.catch_up()
             saved = earlier.state_dict() if earlier else self._saved.pop(index, None)
             self._trajectories[index] = Trajectory(self.state, self._data, self._diagnostics, optimizer, saved)
             if not self._trajectories[index].probes:
