@@ -11,6 +11,7 @@ from matplotlib.figure import Figure as Plot
 from torch import Tensor
 
 from lightning_vp.callbacks.pipeline_check import DIFFERENT, PipelineCheck
+from lightning_vp.callbacks.sample_table import Ranking, SampleTable
 from lightning_vp.callbacks.watch import AbnormalBatch, Watch
 from lightning_vp.core import checks
 from lightning_vp.core.onset import OnsetDetector
@@ -18,6 +19,7 @@ from lightning_vp.core.rate_function import RateFunction
 from lightning_vp.engine.context import Context
 from lightning_vp.engine.diagnostic import Diagnostic
 from lightning_vp.engine.guard import SetupError
+from lightning_vp.engine.history import History
 from lightning_vp.engine.meter import Meter
 from lightning_vp.engine.moment import Moment
 from lightning_vp.engine.needs import Needs
@@ -52,6 +54,7 @@ class BatchAbnormality(Diagnostic):
         onset: the step from which the training set has been consistently abnormally low, or None. With several
             optimizers it is the earliest of theirs.
         abnormal_batches: what `watch` recorded: the 1,000 most abnormal for each optimizer, in order of step.
+        samples: every training sample's losses by column, hardest first, or {} if they cannot be known.
 
     Example:
         >>> BatchAbnormality(watch=True).abnormal_batches
@@ -76,9 +79,14 @@ class BatchAbnormality(Diagnostic):
         super().__init__(**shared)
         self.watch = checks.flag("watch", watch)
         self.watch_threshold = checks.number("watch_threshold", watch_threshold, high=1)
-        self.needs = Needs(batches=True, sample_losses=True, training_loss=watch, sample_indices=watch)
+        self.needs = Needs(batches=True, sample_losses=True, history=True, training_loss=watch, sample_indices=watch)
         self._onsets: dict[int, int | None] = {}
         self._records: dict[int, list[AbnormalBatch]] = {}
+        self._ranking = Ranking()
+
+    @property
+    def samples(self) -> dict[str, list[Any]]:
+        return self._ranking.samples
 
     @property
     def onset(self) -> int | None:
@@ -89,7 +97,7 @@ class BatchAbnormality(Diagnostic):
         return sorted(itertools.chain(*self._records.values()), key=lambda record: (record.step, record.optimizer))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._onsets, self._records = {}, {}
+        self._onsets, self._records, self._ranking = {}, {}, Ranking()
 
     def meter(self, context: Context) -> Meter:
         return _AbnormalityMeter(self, context)
@@ -111,6 +119,15 @@ class _AbnormalityMeter(Meter):
         # P-values wait here until the pipelines are known to agree.
         self._held_back: list[tuple[int, str, float]] = []
 
+    def follow(self, history: History) -> None:
+        self._table = SampleTable(history, self.context.notes)
+
+    def _rank_samples(self) -> Ranking:
+        """Bring the table of samples up to date, on the callback, the run card and the disk. All ranks call it."""
+        self._callback._ranking = self._table.refresh()
+        self._table.publish()
+        return self._table.ranking
+
     @property
     def cost(self) -> float:
         prices, steps = self.context.prices, self._heldout.steps + self._train.steps + 1
@@ -118,7 +135,7 @@ class _AbnormalityMeter(Meter):
 
     @property
     def setup_cost(self) -> float:
-        return self._pipelines.cost
+        return self._pipelines.cost + self._table.seconds * self.context.prices.second
 
     def _watching(self) -> bool:
         probe = self._probe
@@ -280,6 +297,7 @@ class _AbnormalityMeter(Meter):
 
     def finish(self) -> None:
         self._release()
+        self._rank_samples()
         if self._watch and not self._pipelines.differ:
             self.context.notes.text("vp_watch", self._watch.markdown())
             self.context.notes.fact("Watch", f"every batch is tested at p < {self._callback.watch_threshold:g}")

@@ -57,6 +57,14 @@ class Notes:
         """Write to the Text tab."""
         self._state.report.writer.text(tag + self._suffix, markdown, self._state.step)
 
+    def section(self, title: str, markdown: str) -> None:
+        """Put a section of its own on the run card."""
+        self._state.card.sections[title] = markdown
+
+    def file(self, name: str, content: Callable[[], bytes]) -> None:
+        """Write a file into every logger's folder. `content` is called only where there is one."""
+        self._state.report.save(name, content)
+
     def is_monitored(self, tag: str) -> bool:
         """Say whether `EarlyStopping` or the like waits for a tag."""
         return tag + self._suffix in self._state.monitors

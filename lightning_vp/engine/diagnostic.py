@@ -28,6 +28,8 @@ class Diagnostic(Definition, lightning.Callback, pytorch_lightning.Callback):  #
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._fit = Fit(trainer, _ours(trainer)) if stage == "fit" and _ours(trainer)[0] is self else None
+        if self._fit:
+            self._fit.listen(True)
         if stage == "fit":
             idle.skip_unused_hooks(
                 self, self._fit.state.needs if self._fit else None, trainer.accumulate_grad_batches > 1
@@ -79,9 +81,11 @@ class Diagnostic(Definition, lightning.Callback, pytorch_lightning.Callback):  #
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._fit:
             self._fit.abandon()
+            self._fit.listen(False)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._fit:
+            self._fit.listen(False)
             self._fit.tear_down()
             self._state = self._fit.final_state or self._state
         self._fit = None

@@ -94,6 +94,11 @@ class Fit:
         self.demand = Demand.REPLAY
         self.final_state: dict[str, Any] | None = None
 
+    def listen(self, on: bool) -> None:
+        """Start or stop noting which indices the loaders fetch, if that is needed."""
+        if self.state.history:
+            internals.note_indices(self, on)
+
     def _current_step(self) -> int:
         return self._trainer.global_step if self._automatic else internals.logger_step(self._trainer)
 
@@ -107,6 +112,8 @@ class Fit:
         state.monitors.find(self._diagnostics)
         if saved and self._trainer.global_step == saved["global_step"] > 0:
             self._saved = dict(saved["trajectories"])
+            if state.history:
+                state.history.load_state_dict(saved.get("history"))
         state.phase = Phase.TRAINING
 
     @_hook(lambda fit: fit._data is None)
@@ -121,6 +128,9 @@ class Fit:
             if 2 * len(capture.batches) == self._trainer.accumulate_grad_batches and 0 in self._trajectories:
                 capture.halfway = self._trajectories[0].gradient_so_far()
             capture.keep(self._trainer.lightning_module, batch, data.rows_of(batch, batch_index), self._order)
+        if state.history:
+            kept = capture.batches[-1].data if self.demand >= Demand.BATCHES else None
+            state.history.before_batch(data.rows_of(batch, batch_index), kept, self.demand is Demand.REPLAY)
         if data.train.collecting:
             data.train.offer(batch, data.rows_of(batch, batch_index))
 
@@ -162,8 +172,11 @@ class Fit:
 
     def before_backward(self, loss: Tensor) -> None:
         """Keep the loss that training computed."""
-        if self._capture:
+        if self._capture and self.demand is not Demand.NOTHING:
             self._capture.losses.append(loss.detach())
+        if self._capture and self.state.history:
+            with self.state.report.clock:
+                self.state.history.before_backward(loss)
 
     @_hook(_if_measured)
     def before_update(self, optimizer: Optimizer) -> None:
@@ -207,6 +220,8 @@ class Fit:
         state, capture = self.state, self._capture
         if capture is None or self._data is None:
             return
+        if state.history:
+            state.history.after_batch(outputs)
         updated = capture.update is not None or not self._automatic
         if had_loss := not self._automatic or loss_in(outputs) is not None:
             state.stage.batch_index = capture.batch_index
@@ -323,3 +338,5 @@ class Fit:
     def _save(self, saved: dict[str, Any]) -> None:
         trajectories = self._saved | {index: x.state_dict() for index, x in self._trajectories.items()}
         saved.update(format=checkpoint.FORMAT, global_step=self._trainer.global_step, trajectories=trajectories)
+        if self.state.history:
+            saved["history"] = self.state.history.state_dict()

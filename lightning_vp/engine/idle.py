@@ -25,7 +25,7 @@ def skip_unused_hooks(callback: object, needs: Needs | None, accumulates: bool) 
         needs: those of the fit, if this callback owns it.
     """
     restore_hooks(callback)
-    sees_losses = bool(needs and (needs.training_loss or (needs.halfway and accumulates)))
+    sees_losses = bool(needs and (needs.training_loss or needs.history or (needs.halfway and accumulates)))
     used = [*_USED_HOOKS, *["on_before_backward"] * sees_losses] if needs else []
     vars(callback).update(
         {hook: None for hook in _HOOKS if hook not in used and not internals.overrides(callback, hook)}

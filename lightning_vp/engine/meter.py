@@ -8,6 +8,7 @@ from matplotlib.figure import Figure as Plot
 from torch import Tensor
 
 from lightning_vp.engine.context import Context
+from lightning_vp.engine.history import History
 from lightning_vp.engine.moment import Moment
 from lightning_vp.engine.settings import Settings
 from lightning_vp.reporting.reading import Curve
@@ -47,6 +48,9 @@ class Meter:
     def observes_from(self) -> float:
         """The step from which `observe` needs every update's batches, measured or not. By default, the first."""
         return math.inf if type(self).observe is Meter.observe else 0
+
+    def follow(self, history: History) -> None:
+        """Take the record of every training sample's losses, once the meter is made. It needs `Needs(history=True)`."""
 
     def observe(self, moment: Moment) -> None:
         """Look at an update before anything is measured. This is where it can be skipped."""

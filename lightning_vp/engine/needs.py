@@ -38,6 +38,7 @@ class Needs:
         noise: the schedules that it sets for all diagnostics. Without any, the noise is isotropic.
         by_layer: it asks all diagnostics for their figures by layer.
         sample_losses: it scores both default samples at the weights, and so has the first claim on the budget.
+        history: it follows every training sample's losses, in `Meter.follow`.
         essential: it judges updates with the probe, and its failure ends the fit.
         changes_training: it may drop updates.
         may_stop: it may end the fit early.
@@ -51,6 +52,7 @@ class Needs:
     noise: NoisePlan | None = None
     by_layer: bool = False
     sample_losses: bool = False
+    history: bool = False
     essential: bool = False
     changes_training: bool = False
     may_stop: bool = False
@@ -58,7 +60,7 @@ class Needs:
     @property
     def probe(self) -> bool:
         """Whether it runs the loss."""
-        return self.batches or self.essential
+        return self.batches or self.essential or self.history
 
     @staticmethod
     def of_all(each: Iterable["Needs"]) -> "Needs":

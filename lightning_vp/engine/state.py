@@ -6,6 +6,7 @@ from lightning.pytorch import Trainer
 
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.engine.guard import Guard
+from lightning_vp.engine.history import History
 from lightning_vp.engine.monitors import Monitors
 from lightning_vp.engine.needs import Needs
 from lightning_vp.probing.stage import Stage
@@ -39,6 +40,7 @@ class FitState:
         self.stage, self.report, self.monitors = Stage(trainer), Report(trainer, catalogue), Monitors(trainer)
         self.card = self.report.card
         self.guard = Guard(self.ranks, self.card, lambda: self.trained, lambda: self.stage.intact)
+        self.history = History(trainer, self.ranks) if needs.history else None
         self.phase = Phase.SET_UP
         self.step = self.first_step = self.epoch = 0
 

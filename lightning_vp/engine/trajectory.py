@@ -127,6 +127,8 @@ class Trajectory:
 
         self._meters.make(context_for, self._saved)
         self._saved = {}
+        if state.history:
+            self._meters.tell("follow", state.history)
         entries = {name: Entry(diagnostics[name], x, subsets.by_user.get(name, ())) for name, x in self._meters.items()}
         rows = self._data.form.rows * state.ranks.size
         plan = Plan(state, entries, credit, *self.probes.check_costs(prices), rows)
@@ -225,6 +227,10 @@ class Trajectory:
             self._meters.tell("count", [step], [update.rates], moment.applied, together=False)
             due = {*self._plan.reach(step), *forced} if first else ()
             self._measure(moment, [name for name in due if update.batches or not self._diagnostics[name].needs.batches])
+            if (history := self._state.history) and update.batches and (moment.measured or not self._state.trained):
+                owner = next(x for x in self._diagnostics.values() if x.needs.history)
+                self._meters.attempt(owner.name, partial(history.consult, moment, self.probes.of(owner)))
+                moment.close()
             if self._noises:
                 curve = partial(self._curve, moment)
                 self._noises.advance(Update(step, update.norm(), update.gradient, curve), moment.applied)

@@ -1,7 +1,9 @@
 """Every private name of Lightning and torch that the library relies on. tests/test_internals.py pins each one."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 #: Where the hooks that do nothing are defined, in either of Lightning's packages and in this one.
 _DEFAULT_HOOKS = {"lightning_vp.engine.diagnostic"} | {
@@ -18,6 +21,8 @@ _DEFAULT_HOOKS = {"lightning_vp.engine.diagnostic"} | {
     for package in ("lightning.pytorch", "pytorch_lightning")
     for module in ("core.hooks", "core.module", "callbacks.callback")
 }
+_NEXT_INDEX, _MOST_PREFETCHED = _BaseDataLoaderIter._next_index, 1024
+_LISTENERS: set[int] = set()
 
 
 class AroundEachOperator(TorchDispatchMode):
@@ -216,6 +221,51 @@ def running_sample_order(trainer: Trainer) -> Any:
     if type(indices).__name__ not in ("list_iterator", "range_iterator"):
         return None
     order = indices.__reduce__()[1][0]
-    if isinstance(order, range):
-        return range(order.stop)
+    if isinstance(order, range):  # it may hold only what is left
+        order = range(order.stop if order.step == 1 else 0)
     return order if len(order) == len(loader.batch_sampler.sampler) else None  # type: ignore[arg-type]
+
+
+def _next_index_noted(iterator: Any) -> Any:
+    indices = _NEXT_INDEX(iterator)
+    if iterator._auto_collation and isinstance(indices, Sized):
+        number, noted = getattr(iterator, "_send_idx", iterator._num_yielded), vars(iterator).setdefault("noted", {})
+        noted[number] = list(indices)  # type: ignore[call-overload]
+        noted.pop(number - _MOST_PREFETCHED, None)
+    return indices
+
+
+def note_indices(listener: object, on: bool) -> None:
+    """While anyone listens, let every loader's iterator keep the latest indices that pass from its sampler.
+
+    Workers are sent their first indices as the iterator is made, before any hook could reach that one iterator.
+    """
+    (_LISTENERS.add if on else _LISTENERS.discard)(id(listener))
+    _BaseDataLoaderIter._next_index = _next_index_noted if _LISTENERS else _NEXT_INDEX  # type: ignore[method-assign]
+
+
+def batch_indices(trainer: Trainer) -> Sequence[int] | None:
+    """Return the indices that were noted for the current batch of a single training loader."""
+    return vars(_running_iterator(trainer)).get("noted", {}).pop(batches_fetched(trainer) - 1, None)
+
+
+def transfer_hooks(trainer: Trainer) -> Callable[[Any], Any] | None:
+    """Return a function that runs the user's hooks around a batch's transfer without moving it, if there are any."""
+    module, names = trainer.lightning_module, ("on_before_batch_transfer", "on_after_batch_transfer")
+    if not any(owner and overrides(owner, *names) for owner in (module, getattr(trainer, "datamodule", None))):
+        return None
+    return lambda batch: module._call_batch_hook(names[1], module._call_batch_hook(names[0], batch, 0), 0)
+
+
+def saved_in(node: Any, name: str) -> Any:
+    """Return what an autograd node has saved, or None. Raises LookupError where reading it would run a hook."""
+    if getattr(raw := getattr(node, f"_raw_saved_{name}", None), "unpack_hook", raw) is not None:
+        raise LookupError(name)
+    value = getattr(node, f"_saved_{name}", None)
+    return value.data if isinstance(value, Tensor) and value.requires_grad else value
+
+
+def is_interrupted() -> bool:
+    """Say whether an exception or one of Lightning's signals is being handled, perhaps on this process alone."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    return sys.exception() is not None or any(file.endswith("signal_connector.py") for file in files)

@@ -1,9 +1,11 @@
 """A finished run as plain Python data."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+SAMPLES_FILE = "samples.csv"
 
 
 class Curve(NamedTuple):
@@ -25,10 +27,19 @@ class Run:
     Attributes:
         scalars: every scalar, the user's included, by tag.
         texts: the latest Markdown under each text tag, such as `vp_run_card`.
+        samples: the table of training samples by column, hardest first. It is empty if the run has none.
     """
 
     scalars: dict[str, Curve]
     texts: dict[str, str]
+    samples: dict[str, list[Any]] = field(default_factory=dict)
+
+
+def _samples(path: Path) -> dict[str, list[Any]]:
+    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+    kinds: dict[str, Any] = {"index": int, "visits": int, "verdict": str}
+    columns = zip(*(line.split(",") for line in lines if line), strict=True)
+    return {name: list(map(kinds.get(name, float), values)) for name, *values in columns}
 
 
 def read_run(log_dir: str | os.PathLike[str]) -> Run:
@@ -52,4 +63,4 @@ def read_run(log_dir: str | os.PathLike[str]) -> Run:
         for tag in events.Tags()["tensors"]
         if tag.endswith("/text_summary")
     }
-    return Run(scalars, texts)
+    return Run(scalars, texts, _samples(Path(log_dir, "lightning_vp", SAMPLES_FILE)))

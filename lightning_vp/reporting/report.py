@@ -1,7 +1,7 @@
 """Everything that one fit shows its user."""
 
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import fsspec
@@ -61,15 +61,20 @@ class Report:
             if values is not None:
                 self.writer.histogram(tag, values, step)
 
-    def _folders(self) -> list[str]:
-        """Return where files go for the loggers that are not TensorBoard and have a folder."""
-        others = [logger for logger in self._trainer.loggers if not is_board(logger)] * self._trainer.is_global_zero
+    def _folders(self, boards: bool = False) -> list[str]:
+        """Return where files go for the loggers that have a folder. TensorBoard's count only with `boards`."""
+        others = [x for x in self._trainer.loggers if boards or not is_board(x)] * self._trainer.is_global_zero
         return [f"{folder}/lightning_vp" for logger in others if (folder := logger.log_dir or logger.save_dir)]
 
-    def _save(self, name: str, content: bytes) -> None:
-        for folder in self._folders():
+    def _save(self, name: str, content: bytes, boards: bool = False) -> None:
+        for folder in self._folders(boards):
             with fsspec.open(f"{folder}/{name}", "wb", expand=False) as file:
                 file.write(content)
+
+    def save(self, name: str, content: Callable[[], bytes]) -> None:
+        """Write a file for every logger that has a folder."""
+        if self._folders(boards=True):
+            self._save(name, content(), boards=True)
 
     def draw(self, step: int, plots: Iterable[tuple[str, Plot]]) -> None:
         """Draw plots, given by name, if there is anywhere to put them."""

@@ -30,11 +30,13 @@ class RunCard:
     Attributes:
         facts: what was measured and how, by topic.
         omissions: what was left out and why.
+        sections: further Markdown, by title.
     """
 
     def __init__(self, speaks: bool) -> None:
         self.facts: dict[str, str] = {}
         self.omissions: list[str] = []
+        self.sections: dict[str, str] = {}
         self._speaks = speaks
 
     def omit(self, message: str, category: type[Warning] | None = DiagnosticWarning) -> None:
@@ -52,6 +54,7 @@ class RunCard:
 
         sections = {
             "Findings": bullets(findings),
+            **self.sections,
             "What was measured": table(("Topic", "Setting"), self.facts.items()),
             "What was left out": bullets(self.omissions or ["Nothing."]),
         }
