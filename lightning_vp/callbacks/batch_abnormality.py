@@ -120,7 +120,7 @@ class _AbnormalityMeter(Meter):
         self._held_back: list[tuple[int, str, float]] = []
 
     def follow(self, history: History) -> None:
-        self._table = SampleTable(history, self.context.notes)
+        self._table = SampleTable(history, self.context)
 
     def _rank_samples(self) -> Ranking:
         """Bring the table of samples up to date, on the callback, the run card and the disk. All ranks call it."""
@@ -135,7 +135,7 @@ class _AbnormalityMeter(Meter):
 
     @property
     def setup_cost(self) -> float:
-        return self._pipelines.cost + self._table.seconds * self.context.prices.second
+        return self._pipelines.cost + self._table.cost
 
     def _watching(self) -> bool:
         probe = self._probe

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from lightning_vp.engine.context import Notes
+from lightning_vp.engine.context import Context
 from lightning_vp.engine.history import History
+from lightning_vp.engine.length import planned_steps
 from lightning_vp.reporting.reading import SAMPLES_FILE
 from lightning_vp.reporting.run_card import table
 
@@ -63,14 +64,12 @@ def _verdicts(visits: Any, mean: Any, last: Any, poor: Any, classifies: bool) ->
 class SampleTable:
     """Turns the history into a `Ranking`, a file and a section of the run card."""
 
-    def __init__(self, history: History, notes: Notes) -> None:
-        self._history, self._notes, self._written = history, notes, False
+    def __init__(self, history: History, context: Context) -> None:
+        self._history, self._notes, self._written = history, context.notes, False
         self.ranking = Ranking()
-
-    @property
-    def seconds(self) -> float:
-        """About what checking the loader and writing the file take."""
-        return 0.01 + 2.5e-6 * self._history.size
+        rows = min(history.size, context.data.update_size * (planned_steps(context.trainer) or 10_000))
+        #: What checking the loader and writing the file cost, in training steps.
+        self.cost = (0.01 + 2.5e-6 * rows) * context.prices.second
 
     def refresh(self) -> Ranking:
         """Rank the samples by all visits so far. Every process must call it. It writes nothing."""

@@ -29,10 +29,10 @@ class Tally:
         self._labelled = torch.zeros(2, dtype=torch.int64, device=device)  # visits, and those with another label
 
     def add(
-        self, indices: Tensor, times: Tensor, losses: Tensor, counted: Tensor, margins: Tensor | None, labels: Any
+        self, indices: Tensor, times: Tensor, losses: Tensor, weights: Tensor, margins: Tensor | None, labels: Any
     ) -> None:
         """Add batches, given as (batch, row). One without any finite loss says nothing about its samples."""
-        finite = losses.isfinite()
+        finite, counted = losses.isfinite(), weights != 0
         counted = (counted & (finite & counted).any(1, keepdim=True)).flatten()
         indices, times = torch.where(counted, indices.flatten(), self.size), times.expand_as(losses).flatten()
         losses = torch.where(finite, losses, torch.inf).flatten()
@@ -66,13 +66,10 @@ class Tally:
         return pooled
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Return this process's part."""
-        parts = {"sums": self.sums, "ends": self.ends, "times": self.times, "labels": self._labels}
-        return {name: part.to("cpu", copy=True) for name, part in parts.items()}
+        """Return this process's part. The labels are the user's data, and stay out."""
+        return {name: getattr(self, name).to("cpu", copy=True) for name in ("sums", "ends", "times")}
 
     def load_state_dict(self, state: dict[str, Tensor], ranks: Ranks) -> None:
         """Continue from the first process's `state_dict`."""
-        self.ends.copy_(state["ends"]), self.times.copy_(state["times"]), self._labels.copy_(state["labels"])
-        self._labelled[0] = int((state["labels"][:-1] >= 0).sum())
-        if not ranks.rank:
-            self.sums.copy_(state["sums"])
+        for name in state.keys() - ({"sums"} if ranks.rank else set()):
+            getattr(self, name).copy_(state[name])

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,10 @@ _HAND_OVER = (
     'To get it, return {"loss": loss, "sample_losses": losses} from `training_step`, with one loss for each row of the '
     "batch, in the batch's order"
 )
-_UNREAD = f"the step's graph does not show each sample's loss, as when it is written by hand or compiled. {_HAND_OVER}"
+_UNREAD = (
+    "the step's graph does not show each sample's loss, as with a loss written by hand, a compiled step or several "
+    f"optimizers. {_HAND_OVER}"
+)
 _UNPROVEN = f"the rows of the step's loss were not shown to be those of its batch, in their order. {_HAND_OVER}"
 _NO_INDICES = "the samples' indices are not known. They are for one `DataLoader` that batches a data set by index"
 _NOT_ITEMS = (
@@ -66,8 +70,10 @@ class History:
         self._tally: Tally | None = None
         self._saved: dict[str, Any] | None = None
         self._dataset: Any = None
+        self._marks: list[int] = []
         self._epoch, self._time = -1, 0
         self._backlog: list[tuple[int, Sequence[int], list[Term]]] = []
+        self._worked: dict[tuple[int, bool], list[tuple[Any, ...]]] = {}
         self._numbers = self._read = self._unread = self._looks = self._probes = 0
         self._support, self._idle = 0.0, _NO_INDICES  # the second says why nothing has been read
         self._handed = self._time_major = self._proven = False
@@ -84,7 +90,7 @@ class History:
 
     def _give_up(self, obstacle: str) -> None:
         self._obstacle, self._tally, self._saved, self._backlog = self._obstacle or obstacle, None, None, []
-        self._indices = self._kept = None
+        self._indices, self._kept, self._worked = None, None, {}
 
     @property
     def size(self) -> int:
@@ -102,12 +108,15 @@ class History:
             return self._give_up(_NO_INDICES)
         if self._tally is None:
             self._dataset, self._tally = loader.dataset, Tally(size, self._trainer.strategy.root_device)
-            if self._saved and self._saved["size"] == size:
+            self._marks = row_order.identity(loader.dataset)[1]
+            if self._saved and self._saved["marks"] == self._marks:
                 self._tally.load_state_dict(self._saved["tally"], self._ranks)
                 self._time, self._proven = self._saved["time"], self._saved["proven"]
                 self._time_major, self._handed = self._saved["time_major"], self._saved["handed"]
         elif loader.dataset is not self._dataset or size != self.size:
-            self._give_up(_CHANGED)
+            (before, _), (now, marks) = map(row_order.identity, (self._dataset, loader.dataset))
+            if now is not before or marks != self._marks:
+                self._give_up(_CHANGED)
 
     def _check_loader(self, indices: Sequence[int]) -> None:
         loader: Any = self._trainer.train_dataloader
@@ -115,6 +124,7 @@ class History:
         if not all(isinstance(index, int | np.integer | Tensor) for index in indices):
             return self._give_up(_NO_INDICES)
         if loader.batch_size == 1:
+            self._proven = True
             return
         try:
             if loader.collate_fn is not default_collate or row_order.fetches_in_bulk(loader.dataset):
@@ -171,7 +181,7 @@ class History:
 
     def _start_again(self, backlog: bool) -> None:
         self._tally, self.kinds, self.classifies = Tally(self.size, self._trainer.strategy.root_device), set(), True
-        self._backlog = [] if backlog else self._backlog
+        self._backlog, self._worked = [] if backlog else self._backlog, {}
 
     def _take(self, terms: list[Term]) -> None:
         assert self._indices is not None
@@ -179,13 +189,14 @@ class History:
         if terms:
             if self._kept is not None:
                 self._look(terms, len(self._indices))
-            numbers = sum(term.output.numel() for term in terms)
-            self._backlog.append(
-                (self._time, self._indices, terms if numbers > _COPIED else [x.copied() for x in terms])
-            )
+            terms = [term.picked(len(self._indices)) for term in terms]
+            large = (numbers := sum(term.output.numel() for term in terms)) > _COPIED
+            self._backlog.append((self._time, self._indices, terms if large else [term.copied() for term in terms]))
             self._numbers += numbers
-            if numbers > _COPIED or self._numbers > _NUMBERS or len(self._backlog) >= _BATCHES:
+            if self._read % _BATCHES == 0:
                 self._drain()
+            elif large or self._numbers > _NUMBERS:
+                self._work_out()
 
     def _look(self, terms: list[Term], rows: int) -> None:
         """Compare the targets with the batch, to see that they are in its order, and whether time comes first."""
@@ -206,7 +217,7 @@ class History:
             self._start_again(backlog=False)
 
     def consult(self, moment: Moment, probe: Probe) -> None:
-        """Let the probe speak, if the targets have not settled the order of the rows. All ranks call it."""
+        """Let the probe speak, if the targets have not settled the rows' order. All ranks call it."""
         if (
             self._probes >= _TRIES
             or not probe.recipe.settled
@@ -243,23 +254,31 @@ class History:
     def _likeness(self) -> float:
         return self._products[0, 1] / max(self._freedom, 1)
 
-    def _drain(self) -> None:
+    def _work_out(self) -> None:
+        """Turn the backlog's terms into losses, for all batches of one form at once."""
         groups: dict[Any, list[Any]] = {}
         backlog, self._backlog, self._numbers = self._backlog, [], 0
         for entry in backlog:
             groups.setdefault((len(entry[1]), *map(graph_losses.form_of, entry[2])), []).append(entry)
         for (rows, *_), entries in groups.items():
-            assert self._tally is not None
             steps, indices, terms = zip(*entries, strict=True)
-            visits, places = graph_losses.visits_of(terms, rows, self._time_major), np.array(indices, dtype=np.int64)
+            visits = graph_losses.visits_of(terms, rows, self._time_major)
+            self._worked.setdefault((rows, visits.labels is None), []).append((steps, indices, *visits))
+            self.kinds.update(term.kind for term in terms[0])
+            self.classifies &= all(term.classifies(rows) for term in terms[0])
+
+    def _drain(self) -> None:
+        self._work_out()
+        worked, self._worked = self._worked, {}
+        for entries in worked.values():
+            assert self._tally is not None
+            steps, indices, *columns = zip(*entries, strict=True)
+            places = np.array([*chain(*indices)], dtype=np.int64)
             if places.min() < 0 or places.max() >= self.size:
                 return self._give_up(_NO_INDICES)
-            given = torch.from_numpy(places), torch.tensor(steps, dtype=torch.int32)[:, None]
-            where, when = (x.to(visits.losses.device, non_blocking=True) for x in given)
-            self._tally.add(where, when, *visits[:4])
-            self.kinds.update(term.kind for term in terms[0])
-            self.classifies &= visits.classifies
-            self._proven |= rows == 1 and getattr(self._trainer.train_dataloader, "batch_size", None) == 1
+            given = torch.from_numpy(places), torch.tensor([*chain(*steps)], dtype=torch.int32)[:, None]
+            visits: list[Any] = [None if x[0] is None else torch.cat(x) for x in columns]
+            self._tally.add(*(x.to(visits[0].device, non_blocking=True) for x in given), *visits)
 
     @_contained
     def _settle(self) -> None:
@@ -277,12 +296,12 @@ class History:
     def totals(self) -> Tensor | str:
         """Return `Tally.pool` on the host, or why there is no table. All ranks call it."""
         self._settle()
-        doubts, proofs, sizes = zip(
-            *self._ranks.gather((self._doubt(), self._proven or self._handed, self.size)), strict=True
+        doubts, proofs, marks = zip(
+            *self._ranks.gather((self._doubt(), self._proven or self._handed, tuple(self._marks))), strict=True
         )
         # Processes that each hold a part of the data count their indices from 0.
         loader = self._trainer.train_dataloader
-        if not any(doubts) and self._ranks.size > 1 and (len(set(sizes)) > 1 or not internals.is_dealt_out(loader)):
+        if not any(doubts) and self._ranks.size > 1 and (len(set(marks)) > 1 or not internals.is_dealt_out(loader)):
             return "the processes may hold different data sets. To get it, deal one out with a `DistributedSampler`"
         if any(doubts) or not any(proofs) or self._tally is None:
             return max(doubts) or _UNPROVEN
@@ -298,8 +317,8 @@ class History:
         if self._tally is None or self._doubt():
             return self._saved
         flags = {"time": self._time, "proven": self._proven, "time_major": self._time_major, "handed": self._handed}
-        return {"size": self.size, "tally": self._tally.state_dict(), **flags}
+        return {"marks": self._marks, "tally": self._tally.state_dict(), **flags}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        """Continue from `state_dict` at the first batch, if the data set has the same size."""
+        """Continue from `state_dict` at the first batch, if the data set looks the same."""
         self._saved = state

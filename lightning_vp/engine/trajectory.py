@@ -227,10 +227,11 @@ class Trajectory:
             self._meters.tell("count", [step], [update.rates], moment.applied, together=False)
             due = {*self._plan.reach(step), *forced} if first else ()
             self._measure(moment, [name for name in due if update.batches or not self._diagnostics[name].needs.batches])
-            if (history := self._state.history) and update.batches and (moment.measured or not self._state.trained):
-                owner = next(x for x in self._diagnostics.values() if x.needs.history)
-                self._meters.attempt(owner.name, partial(history.consult, moment, self.probes.of(owner)))
-                moment.close()
+            history, early = self._state.history, not self._state.trained
+            for name, diagnostic in self._diagnostics.items():
+                if history and diagnostic.needs.history and update.batches and (name in due or early):
+                    self._meters.attempt(name, partial(history.consult, moment, self.probes.of(diagnostic)))
+                    moment.close()
             if self._noises:
                 curve = partial(self._curve, moment)
                 self._noises.advance(Update(step, update.norm(), update.gradient, curve), moment.applied)

@@ -10,16 +10,17 @@ from torch import Tensor
 
 from lightning_vp.probing.internals import saved_in
 
-#: By the name of a loss's node: its kind, and the setting that it saves.
-_LOSSES = {
-    "NllLossBackward0": ("cross-entropy", "ignore_index"),
-    "NllLoss2DBackward0": ("cross-entropy", "ignore_index"),
-    "BinaryCrossEntropyBackward0": ("binary cross-entropy", None),
-    "BinaryCrossEntropyWithLogitsBackward0": ("logistic loss", None),
-    "MseLossBackward0": ("squared error", None),
-    "HuberLossBackward0": ("Huber loss", "delta"),
-    "SmoothL1LossBackward0": ("smooth L1 loss", "beta"),
+#: By the name of a loss's node: its kind, its function, and the setting that it saves.
+_LOSSES: dict[str, tuple[str, Any, str]] = {
+    "NllLossBackward0": ("cross-entropy", F.nll_loss, "ignore_index"),
+    "NllLoss2DBackward0": ("cross-entropy", F.nll_loss, "ignore_index"),
+    "BinaryCrossEntropyBackward0": ("binary cross-entropy", F.binary_cross_entropy, ""),
+    "BinaryCrossEntropyWithLogitsBackward0": ("binary cross-entropy on logits", F.binary_cross_entropy_with_logits, ""),
+    "MseLossBackward0": ("squared error", F.mse_loss, ""),
+    "HuberLossBackward0": ("Huber loss", F.huber_loss, "delta"),
+    "SmoothL1LossBackward0": ("smooth L1 loss", F.smooth_l1_loss, "beta"),
 }
+_FUNCTIONS = {kind: (function, key) for kind, function, key in _LOSSES.values()}
 _RESIDUALS = {"AbsBackward0": "absolute error", "PowBackward0": "squared error"}
 _SOFT, HANDED = "soft cross-entropy", "losses that the step returns"
 _REDUCTIONS = {f"{name}Backward{k}" for name in ("Mean", "Sum") for k in (0, 1)}
@@ -58,6 +59,17 @@ class Term(NamedTuple):
         shape = tuple(self.output.shape)
         return shape[:1] + shape[2:] if self.kind in ("cross-entropy", _SOFT) else shape
 
+    def classifies(self, rows: int) -> bool:
+        """Say whether a sample's loss is minus the logarithm of one probability."""
+        return math.prod(self.shape) == rows and self.kind.endswith(("entropy", "logits"))
+
+    def picked(self, rows: int) -> "Term":
+        """Return it without the scores of other classes, unless they give a sample's margin."""
+        if self.kind != "cross-entropy" or self.target is None or self.target.numel() == rows:
+            return self
+        classes = self.target.long().clamp(0, self.output.shape[1] - 1).unsqueeze(1)
+        return Term(self.kind, self.output.gather(1, classes), *self[2:])
+
     def copied(self) -> "Term":
         """Return it with tensors of its own."""
         return Term(*map(_copied, self))
@@ -95,7 +107,7 @@ def _loss_nodes(loss: Tensor) -> list[tuple[Any, str, tuple[Any, ...], bool]]:
 
 
 def _term(node: Any, name: str, scales: tuple[Any, ...], summed: bool, alone: bool) -> Term | None:
-    masks, factors, divisors = [], [], []
+    masks, factors, divisors = list[Tensor](), list[Any](), list[Any]()
     for source, key, divides, reduced in scales:
         if reduced or not alone:
             value = saved_in(source, key)
@@ -105,8 +117,8 @@ def _term(node: Any, name: str, scales: tuple[Any, ...], summed: bool, alone: bo
                 (divisors if divides else factors).append(value)
     target, setting, weights = None, 0, None
     if name in _LOSSES:
-        kind, key = _LOSSES[name]
-        output, target, setting = saved_in(node, "self"), saved_in(node, "target"), key and saved_in(node, key)
+        kind, _, key = _LOSSES[name]
+        output, target, setting = saved_in(node, "self"), saved_in(node, "target"), saved_in(node, key) if key else 0
         weights, summed = saved_in(node, "weight"), summed or saved_in(node, "reduction") == _SUM
         if weights is not None and kind != "cross-entropy":
             masks, weights = [*masks, weights], None
@@ -123,7 +135,7 @@ def _term(node: Any, name: str, scales: tuple[Any, ...], summed: bool, alone: bo
         target = next((x.movedim(axis, 1) for x in reversed(masks) if x.shape == output.shape), None)
         masks, output = [x for x in masks if x.ndim < output.ndim], output.movedim(axis, 1)
         factors += [output.shape[1]] * (target is None)  # label smoothing sums over the classes
-    return Term(kind, output, target, setting or 0, weights, tuple(masks), tuple(factors), tuple(divisors), summed)
+    return Term(kind, output, target, setting, weights, tuple(masks), tuple(factors), tuple(divisors), summed)
 
 
 def terms_of(loss: Tensor, rows: int) -> list[Term]:
@@ -152,16 +164,14 @@ class Visits(NamedTuple):
     """Some batches' samples, in tensors of shape (batch, row).
 
     Attributes:
-        counted: false for a sample whose every element is ignored.
+        weights: the total weight of its elements, which is 0 if all are ignored.
         margins, labels: if a sample has one class, by how much its logit exceeds the largest other, and that class.
-        classifies: whether a sample's loss is minus the logarithm of one probability.
     """
 
     losses: Tensor
-    counted: Tensor
+    weights: Tensor
     margins: Tensor | None
     labels: Tensor | None
-    classifies: bool
 
 
 def _stacked(values: Sequence[Any]) -> Any:
@@ -170,30 +180,23 @@ def _stacked(values: Sequence[Any]) -> Any:
     return values[0][None] if len(values) == 1 else torch.stack(list(values))
 
 
-def _elements(term: Term, output: Tensor, target: Any, class_weights: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return the losses of a term's elements, and their weights."""
+def _elements(term: Term, output: Tensor, target: Any, class_weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Return the losses of a term's elements, and their weights if they have any."""
     if term.kind == "cross-entropy":
-        counted = target != term.setting
-        classes = target.long() * counted
-        weights = (
-            counted if class_weights is None else counted * class_weights.gather(1, classes.flatten(1)).view_as(classes)
-        )
-        return -output.gather(2, classes.unsqueeze(2)).squeeze(2).float(), weights.float()
+        weights = target != term.setting
+        classes = target.long() * weights
+        if class_weights is not None:
+            weights = weights * class_weights.gather(1, classes.flatten(1)).view_as(classes)
+        own = output if output.shape[2] == 1 else output.gather(2, classes.unsqueeze(2))
+        return -own.squeeze(2).float(), weights
     if term.kind == _SOFT:
-        losses = -(output.mean(2) if target is None else (output * target).sum(2)).float()
-    elif term.kind in ("binary cross-entropy", "logistic loss"):
-        function: Any = F.binary_cross_entropy_with_logits if term.kind[0] == "l" else F.binary_cross_entropy
-        losses = function(output.float(), target.float(), reduction="none")
-    elif term.kind == HANDED:
-        losses = output.float()
-    else:
-        losses = (output if target is None else output.float() - target.float()).abs().float()
-        if term.kind == "squared error":
-            losses = losses.square()
-        elif bend := term.setting:
-            losses = torch.where(losses < bend, losses.square() / (2 * bend), losses - bend / 2)
-            losses = losses * bend if term.kind == "Huber loss" else losses
-    return losses, torch.ones_like(losses)
+        return -(output.mean(2) if target is None else (output * target).sum(2)).float(), None
+    if target is None:
+        return output.float().abs().pow(
+            1 + (term.kind == "squared error")
+        ) if term.kind != HANDED else output.float(), None
+    function, key = _FUNCTIONS[term.kind]
+    return function(output.float(), target.float(), reduction="none", **{key: term.setting} if key else {}), None
 
 
 def visits_of(batches: Sequence[Sequence[Term]], rows: int, time_major: bool) -> Visits:
@@ -206,23 +209,31 @@ def visits_of(batches: Sequence[Sequence[Term]], rows: int, time_major: bool) ->
         losses, weights = _elements(term, output, target, class_weights)
         for mask in map(_stacked, zip(*(x.masks for x in same), strict=True)):
             if mask.numel() == losses.numel():
-                weights = weights * mask.reshape(losses.shape).float()
-            elif mask.ndim > 2 and all(a in (1, b) for a, b in zip(mask.shape, losses.shape, strict=False)):
-                weights = weights * mask.reshape(*mask.shape, *[1] * (losses.ndim - mask.ndim)).float()
-        totals.append(by_row(weights, rows, time_major).sum(2))
-        sums = by_row(torch.where(weights == 0, 0.0, losses * weights), rows, time_major).sum(2)
-        means.append(torch.where(totals[-1] == 0, 0.0, sums / totals[-1]))
-        scale = totals[-1].sum(1, keepdim=True) if term.summed else sums.new_ones(())
-        for power, numbers in ((1, [x.factors for x in same]), (-1, [x.divisors for x in same])):
-            for factor in map(_stacked, zip(*numbers, strict=True)):
-                scale = scale * factor.float().reshape(-1, 1).to(sums.device, non_blocking=True).abs() ** power
-        scales.append(scale)
-        if len(labelled) == 1 and term is labelled[0] and target[0].numel() == rows:
-            labels, scores = (
-                (target.long() * (weights != 0)).view(-1, rows),
-                output.reshape(len(same), rows, -1).float(),
-            )
-            margins = -losses.view(-1, rows) - scores.scatter(2, labels[..., None], -math.inf).amax(2)
-    mean = means[0] if len(means) == 1 else sum(map(torch.mul, means, scales)) / sum(scales)
-    classifies = all(math.prod(x.shape) == rows and ("entropy" in x.kind or "logistic" in x.kind) for x in batches[0])
-    return Visits(mean, torch.stack(totals).ne(0).any(0), margins, labels, classifies)
+                mask = mask.reshape(losses.shape)
+            elif 2 < mask.ndim <= losses.ndim and all(
+                a in (1, b) for a, b in zip(mask.shape, losses.shape, strict=False)
+            ):
+                mask = mask.reshape(*mask.shape, *[1] * (losses.ndim - mask.ndim)).expand_as(losses)
+            else:  # weights of whole samples or of classes
+                continue
+            weights = mask if weights is None else weights * mask
+        if weights is None:
+            means.append(by_row(losses, rows, time_major).mean(2))
+            totals.append(torch.full_like(means[-1], losses[0].numel() / rows))
+        else:
+            totals.append(by_row(weights := weights.float(), rows, time_major).sum(2))
+            sums = by_row(torch.where(weights == 0, 0.0, losses * weights), rows, time_major).sum(2)
+            means.append(sums / totals[-1].clamp(min=1e-30))
+        if len(batches[0]) > 1:
+            scale = totals[-1].sum(1, keepdim=True) if term.summed else losses.new_ones(())
+            for power, numbers in ((1, [x.factors for x in same]), (-1, [x.divisors for x in same])):
+                for factor in map(_stacked, zip(*numbers, strict=True)):
+                    scale = scale * factor.float().reshape(-1, 1).to(losses.device, non_blocking=True).abs() ** power
+            scales.append(scale)
+        if len(labelled) == 1 and term is labelled[0] and math.prod(term.shape) == rows:
+            labels, scores = (target.long() * (weights != 0)).view(-1, rows), output.reshape(len(same), rows, -1)
+            margins = -losses.view(-1, rows) - scores.scatter(2, labels[..., None], -math.inf).amax(2).float()
+    if not scales:
+        return Visits(means[0], totals[0], margins, labels)
+    mean: Any = sum(map(torch.mul, means, scales)) / sum(scales)
+    return Visits(mean, torch.stack(totals).sum(0), margins, labels)

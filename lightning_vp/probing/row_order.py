@@ -2,9 +2,11 @@
 
 import math
 import random
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Subset
@@ -66,6 +68,15 @@ def fetches_in_bulk(dataset: Any) -> bool:
     return fetches_in_bulk(dataset.dataset) if type(dataset) is Subset else bool(getattr(dataset, "__getitems__", None))
 
 
+def identity(dataset: Any) -> tuple[Any, list[int]]:
+    """Return the data set behind any `Subset`, and numbers that differ if its length or the choice from it does."""
+    marks = [len(dataset)]
+    while isinstance(dataset, Subset):
+        marks.append(zlib.crc32(np.asarray(dataset.indices, dtype=np.int64).tobytes()))
+        dataset = dataset.dataset
+    return dataset, marks
+
+
 def _displacement(first: Any, second: Any, order: list[int]) -> float:
     """Return how far the second batch's rows are from the first's at `order`, where rows at random are 1 away."""
     rows, shares = len(order), []
@@ -85,7 +96,7 @@ def keeps_order(dataset: Any, indices: Sequence[int], collate: Callable[[Any], A
     """Say whether each row that `collate` makes is mainly the item in that place. All runs in a forked process."""
 
     def produce() -> Iterator[bool]:
-        draws, shares = random.Random(0), []
+        draws, shares = random.Random(0), list[float]()
         chosen = [*indices, *draws.choices(range(len(dataset)), k=_FEWEST_ITEMS - len(indices))]
         items = None if fetches_in_bulk(dataset) else [dataset[index] for index in chosen]
 
