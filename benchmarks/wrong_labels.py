@@ -1,6 +1,7 @@
 """How well the table of samples finds wrong labels and a planted line, and what it costs."""
 
 import importlib.util
+import logging
 import random
 import tempfile
 import time
@@ -50,6 +51,7 @@ class _Classifier(L.LightningModule):
 
 def _fit(module, train, heldout, epochs, seed, callbacks=()) -> float:
     """Return the processor's seconds."""
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
     began, trainer = time.process_time(), L.Trainer(max_epochs=epochs, callbacks=list(callbacks), **_QUIET)
     L.seed_everything(seed, verbose=False)
     with warnings.catch_warnings(action="ignore"), mock.patch.object(trainer, "print"):

@@ -131,6 +131,10 @@ def test_a_leak_is_found_across_ranks(folder):
     assert list(result["tags"]["vp_loss/gap"]) == [1]
 
 
+def test_the_table_of_samples_pools_both_ranks_across_a_resume(folder):
+    assert "45 samples are ranked" in logged(folder, "ddp", "samples")["card"]
+
+
 def test_state_is_sharded_like_the_weights(folder):
     assert "vp_trace/r" in logged(folder, "fsdp2", "shard_sizes")["tags"]
 

@@ -67,6 +67,34 @@ def test_the_running_sample_order(fit, options):
     assert all(during_batches(fit, check, Model(mlp()), DataLoader(data, 4, **options), max_epochs=2))
 
 
+def test_a_sampler_over_part_of_a_range_shows_no_order(fit):
+    def check(trainer, batch):
+        return internals.running_sample_order(trainer)
+
+    loader = DataLoader(blobs(42, 1), 4, sampler=range(10, 42))
+    assert during_batches(fit, check, Model(mlp()), loader, max_steps=1) == [None]
+
+
+def test_what_a_node_has_saved():
+    x = torch.ones(2, requires_grad=True)
+    assert internals.saved_in((x**3).grad_fn, "exponent") == 3
+    assert not internals.saved_in((x**3).grad_fn, "self").requires_grad
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone), pytest.raises(LookupError):
+        internals.saved_in((x**3).grad_fn, "self")
+
+
+def test_an_interruption_is_seen():
+    from lightning.pytorch.trainer.connectors.signal_connector import _HandlersCompose
+
+    seen = [internals.is_interrupted()]
+    _HandlersCompose(lambda *args: seen.append(internals.is_interrupted()))(10, None)
+    try:
+        raise KeyError
+    except KeyError:
+        seen.append(internals.is_interrupted())
+    assert seen == [False, True, True]
+
+
 def test_lightning_passes_over_a_hook_that_is_none(fit):
     calls = []
     callback = type("Hook", (L.Callback,), {"on_after_backward": lambda *args: calls.append(1)})()

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from contextlib import nullcontext
 from functools import partial
 
 import lightning as L
@@ -9,11 +10,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset, default_collate
 
 import lightning_vp as vp
 from lightning_vp.engine import history
+from lightning_vp.probing import graph_losses
 from tests.harness import fit_with_and_without
 from tests.models import Model, Stream, blobs, mlp
 from tests.setups import SETUPS, ReturnsItsOwnLoss, Unfreezes, trainable_only
@@ -46,11 +50,12 @@ class Noting(Model):
 
 class Notes(L.Callback):
     def __init__(self):
-        self.losses = defaultdict(list)
+        self.losses, self.visits = defaultdict(list), []
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         for index, loss in zip(*(x.tolist() for x in outputs["noted"]), strict=True):
             self.losses[index].append(loss)
+            self.visits.append((trainer.global_step, index, loss))
 
 
 def assert_table(samples, losses, tolerance=1e-4):
@@ -263,6 +268,55 @@ def test_there_is_no_table_where_an_index_could_be_wrong(fit, name):
     samples, _, result = run(fit, *REFUSED[name][0](), every_n_steps=2)
     assert samples == result.run.samples == {}
     assert REFUSED[name][1] in result.card.partition("There is no table of samples")[2].partition("\n")[0]
+
+
+@pytest.mark.parametrize("name", ["mse", "smoothing", "soft targets", "class weights"])
+def test_outputs_that_are_too_large_to_copy(fit, monkeypatch, name):
+    monkeypatch.setattr(graph_losses, "_COPIED", 1)
+    monkeypatch.setattr(graph_losses, "_CLASSES", 2)
+    samples, losses, _ = run(fit, Noting(*LOSSES[name]))
+    assert_table(samples, losses)
+    assert "mean_margin" not in samples
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_reloaded_loader_must_choose_the_same_samples(fit, step):
+    data, module, callback = numbered(), Noting(), vp.BatchAbnormality()
+    module.train_dataloader = lambda: DataLoader(Subset(data, torch.arange(32) + step * module.current_epoch), 16)
+    fit(module, [callback], max_epochs=2, reload_dataloaders_every_n_epochs=1)
+    assert callback.samples.get("visits") == (None if step else [2] * 32)
+
+
+def test_a_step_keeps_no_logits_and_reads_nothing_on_the_host(fit):
+    operators, alive = [], []
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            operators.append(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    class Watched(vp.BatchAbnormality):
+        def on_before_backward(self, trainer, module, loss):
+            scores = loss.grad_fn.next_functions[0][0]._saved_self
+            alive.append(StorageWeakRef(scores.untyped_storage()))
+            with Operators() if 0 < trainer.global_step < 140 else nullcontext():
+                super().on_before_backward(trainer, module, loss)
+
+        def on_train_epoch_start(self, trainer, module):
+            assert all(reference.expired() for reference in alive)
+
+    fit(Model(mlp()), [Watched(every_n_steps=1000)], DataLoader(numbered(), 16), max_steps=141)
+    assert "index_add_" in operators  # the backlog was worked off
+    assert not {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2"} & set(operators)
+    assert len(operators) < 6 * 140
+
+
+def test_loaders_are_left_as_they_were_even_after_an_error(fit):
+    before = type(iter(DataLoader([0])))._next_index
+    run(fit, Noting(), max_epochs=1)
+    with pytest.raises(ZeroDivisionError):
+        run(fit, Noting(lambda *batch: 1 / 0))
+    assert type(iter(DataLoader([0])))._next_index is before
 
 
 def test_there_is_no_table_past_the_limit(fit, monkeypatch):

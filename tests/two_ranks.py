@@ -4,6 +4,8 @@ import gc
 import os
 import sys
 import warnings
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -15,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_vp as vp
+from tests import test_sample_table as table
 from tests.harness import assert_identical, messages, run_fit
 from tests.models import Model, Stream, blobs, cross_entropy, mlp
 
@@ -240,6 +243,22 @@ def one_sided(folder, strategy):
     return result
 
 
+def samples(folder, strategy):
+    """45 samples, so that the sampler pads, and a resume in the middle of the second epoch."""
+    noted, saver = defaultdict(list), ModelCheckpoint(folder, "{step}", every_n_train_steps=4)
+    first = {"others": [saver], "max_steps": 4, "enable_checkpointing": True}
+    for options in (first, {"ckpt_path": folder / "step=4.ckpt"}):
+        options |= {"strategy": DDPStrategy(find_unused_parameters=True), "devices": 2, "accelerator": "cpu"}
+        loader = DataLoader(table.numbered(45), 8, shuffle=True)
+        found, _, result = table.run(partial(run_fit, folder), table.Noting(), loader, **options)
+        (notes,) = (x for x in result.trainer.callbacks if isinstance(x, table.Notes))
+        torch.distributed.all_gather_object(everyones := [None, None], notes.visits)
+        for _, index, loss in sorted(visit for visits in everyones for visit in visits):
+            noted[index].append(loss)
+    table.assert_table(found, noted)
+    return result
+
+
 def shard_sizes(folder, strategy):
     """No tensor of the library's is as long as the whole parameter vector."""
 
@@ -267,6 +286,7 @@ SCENARIOS = {
         own_errors,
         leaked,
         one_sided,
+        samples,
     ),
 }
 

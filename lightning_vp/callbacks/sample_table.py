@@ -53,7 +53,8 @@ def _verdicts(visits: Any, mean: Any, last: Any, poor: Any, classifies: bool) ->
         return np.zeros(len(mean), dtype=np.int64)
     median = np.median(usual)
     if classifies:
-        high, learnt = (poor >= _FEWEST_VISITS) & (mean > 4 * median), last < math.log(2)
+        often = (poor >= np.clip(visits / 2, _FEWEST_VISITS, 10)) & (mean > 2 * median)
+        high, learnt = often | ((visits * mean > 10) & (mean > 30 * median)), last < math.log(2)
     else:
         low, upper = np.quantile(np.sqrt(usual - (floor := min(usual.min(), 0))), [0.25, 0.75])
         high = mean - floor > max((upper + 3 * (upper - low)) ** 2, 1.2 * (median - floor))

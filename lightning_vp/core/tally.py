@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lightning_vp.core.ranks import Ranks
 
-#: At this loss a sample's own class gets a probability of 10%.
-_POOR = 2.3
+#: At this loss a sample's own class gets a probability of 5%.
+_POOR = 3.0
 
 
 class Tally:

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections import defaultdict
+from collections.abc import Callable, Sequence, Sized
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -22,8 +23,8 @@ from lightning_vp.probing.isolation import NotIsolated
 from lightning_vp.probing.probe import Probe
 
 MOST_SAMPLES = 2_000_000
-#: The backlog is worked off at so many batches or numbers. A batch with more numbers than the last is not copied.
-_BATCHES, _NUMBERS, _COPIED = 128, 1 << 20, 1 << 17
+#: The backlog is worked off at so many batches or numbers.
+_BATCHES, _NUMBERS = 128, 1 << 18
 #: The `row_order.support` that proves the order, and how many batches, or comparisons with the probe, may be tried.
 _SUPPORT, _TRIES = 7, 16
 _HAND_OVER = (
@@ -73,7 +74,6 @@ class History:
         self._marks: list[int] = []
         self._epoch, self._time = -1, 0
         self._backlog: list[tuple[int, Sequence[int], list[Term]]] = []
-        self._worked: dict[tuple[int, bool], list[tuple[Any, ...]]] = {}
         self._numbers = self._read = self._unread = self._looks = self._probes = 0
         self._support, self._idle = 0.0, _NO_INDICES  # the second says why nothing has been read
         self._handed = self._time_major = self._proven = False
@@ -90,7 +90,7 @@ class History:
 
     def _give_up(self, obstacle: str) -> None:
         self._obstacle, self._tally, self._saved, self._backlog = self._obstacle or obstacle, None, None, []
-        self._indices, self._kept, self._worked = None, None, {}
+        self._indices = self._kept = None
 
     @property
     def size(self) -> int:
@@ -163,9 +163,9 @@ class History:
     @_contained
     def after_batch(self, outputs: Any) -> None:
         """Take any losses that the step hands over, and compare the batch's with the probe's."""
-        if self._indices is not None and isinstance(outputs, Mapping) and "sample_losses" in outputs:
+        if self._indices is not None and isinstance(outputs, dict) and "sample_losses" in outputs:
             if not self._handed:
-                self._handed, self._support, self._read, self._unread = True, 0, 1, 0
+                self._handed, self._support, self._read, self._unread = True, 0, 0, 0
                 self._start_again(backlog=True)
             losses = outputs["sample_losses"]
             if not isinstance(losses, Tensor) or losses.shape != (len(self._indices),):
@@ -180,23 +180,24 @@ class History:
         self._kept = None
 
     def _start_again(self, backlog: bool) -> None:
-        self._tally, self.kinds, self.classifies = Tally(self.size, self._trainer.strategy.root_device), set(), True
-        self._backlog, self._worked = [] if backlog else self._backlog, {}
+        self._tally = Tally(self.size, self._trainer.strategy.root_device)
+        self._backlog = [] if backlog else self._backlog
 
     def _take(self, terms: list[Term]) -> None:
         assert self._indices is not None
         self._read, self._unread = self._read + bool(terms), self._unread + (not terms)
         if terms:
+            if self._read == 1:
+                self.kinds, self.classifies = (
+                    {x.kind for x in terms},
+                    all(x.classifies(len(self._indices)) for x in terms),
+                )
             if self._kept is not None:
                 self._look(terms, len(self._indices))
-            terms = [term.picked(len(self._indices)) for term in terms]
-            large = (numbers := sum(term.output.numel() for term in terms)) > _COPIED
-            self._backlog.append((self._time, self._indices, terms if large else [term.copied() for term in terms]))
-            self._numbers += numbers
-            if self._read % _BATCHES == 0:
+            self._backlog.append((self._time, self._indices, terms := [x.kept(len(self._indices)) for x in terms]))
+            self._numbers += terms[0].output.numel()
+            if len(self._backlog) >= _BATCHES or self._numbers > _NUMBERS:
                 self._drain()
-            elif large or self._numbers > _NUMBERS:
-                self._work_out()
 
     def _look(self, terms: list[Term], rows: int) -> None:
         """Compare the targets with the batch, to see that they are in its order, and whether time comes first."""
@@ -254,26 +255,21 @@ class History:
     def _likeness(self) -> float:
         return self._products[0, 1] / max(self._freedom, 1)
 
-    def _work_out(self) -> None:
-        """Turn the backlog's terms into losses, for all batches of one form at once."""
-        groups: dict[Any, list[Any]] = {}
+    def _drain(self) -> None:
+        """Work out the backlog's losses for all batches of one form at once, and tally those of one size at once."""
+        forms: dict[Any, list[Any]] = defaultdict(list)
+        sizes: dict[Any, list[Any]] = defaultdict(list)
         backlog, self._backlog, self._numbers = self._backlog, [], 0
         for entry in backlog:
-            groups.setdefault((len(entry[1]), *map(graph_losses.form_of, entry[2])), []).append(entry)
-        for (rows, *_), entries in groups.items():
+            forms[len(entry[1]), *[term.form for term in entry[2]]].append(entry)
+        for (rows, *_), entries in forms.items():
             steps, indices, terms = zip(*entries, strict=True)
-            visits = graph_losses.visits_of(terms, rows, self._time_major)
-            self._worked.setdefault((rows, visits.labels is None), []).append((steps, indices, *visits))
-            self.kinds.update(term.kind for term in terms[0])
-            self.classifies &= all(term.classifies(rows) for term in terms[0])
-
-    def _drain(self) -> None:
-        self._work_out()
-        worked, self._worked = self._worked, {}
-        for entries in worked.values():
+            found = graph_losses.visits_of(terms, rows, self._time_major)
+            sizes[rows, found.margins is None, found.labels is None].append((steps, indices, *found))
+        for entries in sizes.values():
             assert self._tally is not None
             steps, indices, *columns = zip(*entries, strict=True)
-            places = np.array([*chain(*indices)], dtype=np.int64)
+            places = np.fromiter(chain(*chain(*indices)), dtype=np.int64)
             if places.min() < 0 or places.max() >= self.size:
                 return self._give_up(_NO_INDICES)
             given = torch.from_numpy(places), torch.tensor([*chain(*steps)], dtype=torch.int32)[:, None]

@@ -14,6 +14,8 @@ from lightning_vp.engine.state import FitState
 
 #: In seconds: the allowance, the plots, and the hooks on a batch without a measurement.
 _ALLOWANCE, _PLOTS, _IDLE = 2.7, 0.55, 0.22e-3
+#: What following every sample's losses adds to those hooks.
+_HISTORY = 0.1e-3
 #: The part of the budget that is kept for errors in the prices.
 _MARGIN = 0.1
 #: Where idle steps alone would use up the credit, this part of it is spent all the same.
@@ -24,7 +26,8 @@ def credit_for(state: FitState, prices: Prices, budget: float, plots: bool) -> C
     """Return one optimizer's part of the budget and of the allowance, less what is spent outside measurements."""
     trainer = state.trainer
     share, allowance, planned = budget * (1 - _MARGIN), _ALLOWANCE * prices.second, planned_steps(trainer)
-    idle, drawn = _IDLE * trainer.accumulate_grad_batches * prices.second, _PLOTS * prices.second * plots
+    hooks = _IDLE + _HISTORY * state.needs.history
+    idle, drawn = hooks * trainer.accumulate_grad_batches * prices.second, _PLOTS * prices.second * plots
     # The least is left at the step where the share overtakes the allowance. Only a fit that ends near it must care.
     steps, sure = min(planned or math.inf, allowance / share), sure_steps(trainer, state.needs)
     idling = max(idle * min(steps, sure) * (sure < 2 * allowance / share), min(idle * steps, 0.2 * allowance))

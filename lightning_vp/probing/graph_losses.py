@@ -32,6 +32,8 @@ _PASSING |= {"SqueezeBackward1", "_DDPSinkBackward", "BackwardHookFunctionBackwa
 _SCALING = {"MulBackward0": ("other", "self"), "MaskedFillBackward0": ("mask",)}
 _SCALING |= dict.fromkeys(("MulBackward1", "DivBackward0", "DivBackward1"), ("other",))
 _MOST_NODES, _SUM = 2000, 2
+#: With more classes a margin would cost too much. More numbers than the second are worked out at once, and not copied.
+_CLASSES, _COPIED, _WORKED = 128, 1 << 13, "worked out: "
 
 
 class Term(NamedTuple):
@@ -61,29 +63,38 @@ class Term(NamedTuple):
 
     def classifies(self, rows: int) -> bool:
         """Say whether a sample's loss is minus the logarithm of one probability."""
-        return math.prod(self.shape) == rows and self.kind.endswith(("entropy", "logits"))
+        return math.prod(self.shape) == rows and "entropy" in self.kind
 
-    def picked(self, rows: int) -> "Term":
-        """Return it without the scores of other classes, unless they give a sample's margin."""
-        if self.kind != "cross-entropy" or self.target is None or self.target.numel() == rows:
-            return self
-        classes = self.target.long().clamp(0, self.output.shape[1] - 1).unsqueeze(1)
-        return Term(self.kind, self.output.gather(1, classes), *self[2:])
+    def kept(self, rows: int) -> "Term":
+        """Return it with small tensors of its own, so that none of training's stays alive."""
+        kind, output, target, factors = self.kind, self.output, self.target, self.factors
+        if kind == "cross-entropy" and target is not None and (target.numel() != rows or output.shape[1] > _CLASSES):
+            output = output.gather(1, target.long().clamp(0, output.shape[1] - 1).unsqueeze(1))
+        elif kind != "cross-entropy" and output.numel() > _COPIED:
+            output = _elements(self, output[None], None if target is None else target[None], None)[0][0]
+            kind, target = _WORKED + kind, None
+            if not self.masks and output.ndim > 1 and len(output) == rows != output.shape[1]:
+                output, factors = output.flatten(1).mean(1), factors + (output.numel() / rows,) * self.summed
+        else:
+            output = output.clone()
+        target, scales = target if target is None else target.clone(), (self.masks, factors, self.divisors)
+        masks, factors, divisors = map(_copies, scales) if any(scales) else scales
+        return Term(kind, output, target, self.setting, self.class_weights, masks, factors, divisors, self.summed)
 
-    def copied(self) -> "Term":
-        """Return it with tensors of its own."""
-        return Term(*map(_copied, self))
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """What must be equal for the terms of several batches to be worked out at once."""
+        parts = (self.output, self.target, self.class_weights, *self.masks, 0, *self.factors, 0, *self.divisors)
+        return (
+            self.kind,
+            self.setting,
+            self.summed,
+            *[(x.shape, x.is_cpu) if type(x) is Tensor else type(x) for x in parts],
+        )
 
 
-def _copied(x: Any) -> Any:
-    return x.clone() if isinstance(x, Tensor) else tuple(map(_copied, x)) if x and type(x) is tuple else x
-
-
-def form_of(x: Any) -> Any:
-    """Return what must be equal for the terms of several batches to be worked out at once."""
-    if isinstance(x, Term):
-        return x.kind, x.setting, x.summed, *map(form_of, (*x[1:3], *x[4:8]))
-    return (x.shape, x.device) if isinstance(x, Tensor) else tuple(map(form_of, x)) if type(x) is tuple else x is None
+def _copies(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([x.clone() if isinstance(x, Tensor) else x for x in values])
 
 
 def _loss_nodes(loss: Tensor) -> list[tuple[Any, str, tuple[Any, ...], bool]]:
@@ -119,7 +130,7 @@ def _term(node: Any, name: str, scales: tuple[Any, ...], summed: bool, alone: bo
     if name in _LOSSES:
         kind, _, key = _LOSSES[name]
         output, target, setting = saved_in(node, "self"), saved_in(node, "target"), saved_in(node, key) if key else 0
-        weights, summed = saved_in(node, "weight"), summed or saved_in(node, "reduction") == _SUM
+        weights, summed = saved_in(node, "weight"), summed or (not alone and saved_in(node, "reduction") == _SUM)
         if weights is not None and kind != "cross-entropy":
             masks, weights = [*masks, weights], None
     elif name in _RESIDUALS:
@@ -145,6 +156,8 @@ def terms_of(loss: Tensor, rows: int) -> list[Term]:
         terms = [term for x in found if (term := _term(*x, alone=len(found) == 1))]
     except (LookupError, RuntimeError):
         return []
+    if len(terms) == 1 and terms[0].target is not None and terms[0].target.shape[:1] == (rows,):
+        return terms
     terms = [x for x in terms if (shape := x.shape) and 0 not in shape and (shape[0] % rows == 0 or rows in shape[:2])]
     if any(x.target is not None for x in terms):
         return [x for x in terms if x.target is not None or x.kind == _SOFT]
@@ -191,10 +204,10 @@ def _elements(term: Term, output: Tensor, target: Any, class_weights: Tensor | N
         return -own.squeeze(2).float(), weights
     if term.kind == _SOFT:
         return -(output.mean(2) if target is None else (output * target).sum(2)).float(), None
+    if term.kind == HANDED or term.kind.startswith(_WORKED):
+        return output.float(), None
     if target is None:
-        return output.float().abs().pow(
-            1 + (term.kind == "squared error")
-        ) if term.kind != HANDED else output.float(), None
+        return output.float().square() if term.kind == "squared error" else output.float().abs(), None
     function, key = _FUNCTIONS[term.kind]
     return function(output.float(), target.float(), reduction="none", **{key: term.setting} if key else {}), None
 
@@ -232,6 +245,7 @@ def visits_of(batches: Sequence[Sequence[Term]], rows: int, time_major: bool) ->
             scales.append(scale)
         if len(labelled) == 1 and term is labelled[0] and math.prod(term.shape) == rows:
             labels, scores = (target.long() * (weights != 0)).view(-1, rows), output.reshape(len(same), rows, -1)
+        if labels is not None and term is labelled[0] and scores.shape[2] > 1:
             margins = -losses.view(-1, rows) - scores.scatter(2, labels[..., None], -math.inf).amax(2).float()
     if not scales:
         return Visits(means[0], totals[0], margins, labels)
