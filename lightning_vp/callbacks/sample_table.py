@@ -52,9 +52,9 @@ def _verdicts(visits: Any, mean: Any, last: Any, poor: Any, classifies: bool) ->
     if len(usual := mean[judged & np.isfinite(mean)]) < _FEWEST_SAMPLES:
         return np.zeros(len(mean), dtype=np.int64)
     median = np.median(usual)
-    if classifies:
+    if classifies:  # the second way to stand out is that of a sample which was memorised early in a long fit
         often = (poor >= np.clip(visits / 2, _FEWEST_VISITS, 10)) & (mean > 2 * median)
-        high, learnt = often | ((visits * mean > 10) & (mean > 30 * median)), last < math.log(2)
+        high, learnt = often | ((visits * mean > 10) & (mean > 8 * np.quantile(usual, 0.75))), last < math.log(2)
     else:
         low, upper = np.quantile(np.sqrt(usual - (floor := min(usual.min(), 0))), [0.25, 0.75])
         high = mean - floor > max((upper + 3 * (upper - low)) ** 2, 1.2 * (median - floor))

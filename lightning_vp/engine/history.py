@@ -280,7 +280,7 @@ class History:
     def _settle(self) -> None:
         self._drain()
         if self._tally and self._tally.labels_wander():
-            self._give_up(_CHANGED)
+            self._give_up(_CHANGED if self._proven else _UNPROVEN)
 
     def _doubt(self) -> str:
         if self._obstacle or not self._read + self._unread:
