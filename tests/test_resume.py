@@ -55,7 +55,7 @@ def replaying_fit(folder, callbacks, **options):
     return run_fit(folder, module, [*callbacks, saver], train, DataLoader(blobs(128, 2, spread=0.5), 64), **options)
 
 
-def assert_continues(resumed, whole, rel):
+def assert_continues(resumed, whole, rel, without=()):
     """Each value is compared to within `rel` of the largest on its curve."""
 
     def later(result):
@@ -65,7 +65,7 @@ def assert_continues(resumed, whole, rel):
         }
         return {tag: values for tag, values in curves.items() if values}
 
-    ours, expected = later(resumed), later(whole)
+    ours, expected = later(resumed), {tag: x for tag, x in later(whole).items() if tag not in without}
     assert ours.keys() == expected.keys()
     for tag, values in expected.items():
         assert ours[tag] == pytest.approx(values, abs=rel * max(map(abs, values.values()))), tag
@@ -89,7 +89,8 @@ def test_a_checkpoint_of_each_format_continues(tmp_path, number):
     assert torch.load(path, weights_only=True)["lightning_vp"]["format"] == number
     whole = replaying_fit(tmp_path / "whole", every_family())
     resumed = replaying_fit(tmp_path / "resumed", every_family(), ckpt_path=path)
-    assert_continues(resumed, whole, rel=2e-2)  # another machine's kernels round differently
+    # Another machine's kernels round differently, and the fixtures hold no self-influence.
+    assert_continues(resumed, whole, rel=2e-2, without={"vp_self_influence"})
 
 
 def test_a_fresh_checkpoint_opens_without_the_library(tmp_path):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_vp.callbacks.by_layer import by_layer
 from lightning_vp.callbacks.predictable_covariance import default_covariance
+from lightning_vp.callbacks.self_influence import SELF_INFLUENCE, SelfInfluence
 from lightning_vp.callbacks.sums import Sums, Terms
 from lightning_vp.core import checks
 from lightning_vp.core.estimate import Estimate
@@ -47,6 +48,7 @@ class GradientProxies(Diagnostic):
 
     With ḡ the held-out gradient and ‖x‖² = xᵀΣ_t⁻¹x, it logs the deviation ‖G − ḡ‖² [221], the fluctuation between
     sub-batches [225] and the sensitivity E‖ḡ(W+ζ) − ḡ(W)‖² [227], with the gradient noise scale and the information.
+    For SGD, Adam and AdamW it logs the self-influence, which ranks runs by their gap without held-out data.
     A measurement makes 5 + 2·(1 + draws·schedules) gradient passes by default, and holds five parameter-sized vectors,
     or six with gradient accumulation.
 
@@ -63,8 +65,8 @@ class GradientProxies(Diagnostic):
 
     turn = 2
     tags = (
-        _sum("vp_bound/<s>", chart=(RANKING, "Bound (it ranks runs, and is far above the gap)")),
-        *map(_sum, ("vp_bound/<s>/comparable", "vp_summary/<s>[/sgd_proxy]", "vp_loss/sub_gaussian")),
+        _of_update(SELF_INFLUENCE, chart=(RANKING, "Self-influence (it ranks runs, and lies above the gap)")),
+        *map(_sum, ("vp_bound/<s>[/comparable]", "vp_summary/<s>[/sgd_proxy]", "vp_loss/sub_gaussian")),
         _of_update("vp_sensitivity/<s>/debiased", chart=(RANKING, "Sensitivity to virtual noise")),
         _of_update("vp_information/<s>[/sgd_proxy]", chart=(RANKING, "Information")),
         _of_update(NOISE_SCALE, band=True, chart=(NOISY, "Noise scale, in samples")),
@@ -131,6 +133,12 @@ class _GradientMeter(Meter):
         modules = context.trainer.lightning_module.modules()
         self._least = 2 if any("BatchNorm" in name for module in modules for name in class_names(module)) else 1
         self._cuts, self._grouped = "freely", False
+        self._influence = SelfInfluence(context, self._distrust)
+
+    def _distrust(self) -> str | None:
+        if self._edited or not self._matches:
+            return "the gradient that the optimizer is given is not that of the loss"
+        return "the samples of a batch resemble each other, so shuffle them" if self._grouped else None
 
     @property
     def cost(self) -> float:
@@ -157,6 +165,7 @@ class _GradientMeter(Meter):
 
     def count(self, steps: Sequence[int], rates: Sequence[Sequence[float | Tensor]], applied: Tensor) -> None:
         self._sums.record(steps, rates, applied)
+        self._influence.record(steps, rates, applied)
 
     def combine(self, moment: Moment) -> None:
         if self._matches and not (self._probe.refusal or self._probe.doubt) and self._heldout.possible:
@@ -165,15 +174,20 @@ class _GradientMeter(Meter):
     def conclude(self, moment: Moment) -> None:
         self._sums.publish(moment)
 
+    def finish(self) -> None:
+        self._influence.finish()
+
     def findings(self, curves: Mapping[str, Curve]) -> Iterable[tuple[int, str]]:
+        yield from ((2, text) for text in self._influence.findings(curves))
         yield from ((2, text) for text in findings.bound(curves, self.context.notes.step))
         yield from ((4, text) for text in findings.noise_scale(curves, self._last_step))
 
     def state_dict(self) -> dict[str, Any]:
-        return self._sums.state_dict()
+        return self._sums.state_dict() | self._influence.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._sums.load_state_dict(state)
+        self._influence.load_state_dict(state)
 
     def _check_gradient(self, update: PendingUpdate) -> None:
         """Compare a probe's gradient with G, where a supplied loss or another callback could make them differ."""
@@ -257,13 +271,14 @@ class _GradientMeter(Meter):
 
     def _fluctuation(self, moment: Moment, update: PendingUpdate) -> None:
         context, parts = self.context, self._callback.subbatches
-        work = partial(fluctuation, geometries=moment.geometries)
+        work = partial(fluctuation, geometries=moment.geometries, squares=self._influence.squares(moment))
         forms: list[tuple[Tensor, Tensor]] | None
         if halves := update.halves():
-            forms = work((1, halves.pop()) for _ in range(2))
+            forms, variances = work((count_of(update.batches) // 2, halves.pop()) for _ in range(2))
         else:
             moment.passes(self._probe, train=True)
-            forms = self._on_groups(moment, update.batches, parts, work)
+            forms, variances = self._on_groups(moment, update.batches, parts, work) or (None, None)
+        self._influence.measure(moment, variances)
         if forms is None and count_of(update.batches) >= context.data.update_size:
             context.notes.limit(
                 self._probe,

@@ -68,13 +68,16 @@ class HeldOutGradient:
 
 
 def fluctuation(
-    subbatches: Iterable[tuple[int, Tensor]], geometries: Sequence[Geometry]
-) -> list[tuple[Tensor, Tensor]]:
+    subbatches: Iterable[tuple[int, Tensor]],
+    geometries: Sequence[Geometry],
+    squares: Callable[[Tensor], Tensor] | None = None,
+) -> tuple[list[tuple[Tensor, Tensor]], Tensor | None]:
     """Return [225] in each geometry as (own, reference), from K pairs of (size, gradient), holding two at a time.
 
     Unequal sub-batches are weighted by size, so the result estimates the variance of a sub-batch of the mean size.
+    The second result is the variance of one sample under the quadratic form `squares`, if that is given.
     """
-    stream = iter(subbatches)
+    stream, spread = iter(subbatches), []
     (seen, mean), parts = next(stream), 1
     forms = [(mean.new_zeros(()).double(),) * 2 for _ in geometries]
     for size, gradient in stream:
@@ -82,7 +85,10 @@ def fluctuation(
         for index, geometry in enumerate(geometries):
             (own, reference), term = forms[index], geometry.inner(delta, delta)
             forms[index] = own + weight * term.own.shares.sum(), reference + weight * term.reference.shares.sum()
+        if squares:
+            spread.append(weight * squares(delta))
         seen, parts = seen + size, parts + 1
         mean.add_(delta, alpha=size / seen)
     factor = parts / (parts - 1) / seen
-    return [(own * factor, reference * factor) for own, reference in forms]
+    variance = sum(spread[1:], spread[0]) / (parts - 1) if spread else None
+    return [(own * factor, reference * factor) for own, reference in forms], variance
