@@ -67,6 +67,12 @@ def test_two_ranks_report_what_one_does(folder, tmp_path, strategy):
 
 
 @both
+def test_two_ranks_give_the_self_influence_of_one(folder, tmp_path, strategy):
+    ours = logged(folder, strategy, "adam")["tags"]["vp_self_influence"]
+    assert ours == pytest.approx(two_ranks.adam(tmp_path, None)["vp_self_influence"], rel=2e-3)
+
+
+@both
 def test_a_resume_continues_on_two_ranks_and_on_one(folder, tmp_path, strategy):
     whole = logged(folder, strategy, "figures")["tags"]
     assert_same(logged(folder, strategy, "resumed")["tags"], whole, None, resumed=True)

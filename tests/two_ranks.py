@@ -92,6 +92,13 @@ def resumed(folder, strategy, checkpoint=None):
     )
 
 
+def adam(folder, strategy):
+    """Self-influence reads Adam's state, which FSDP shards."""
+    module = Shardable()
+    module.make_optimizer = lambda m: torch.optim.Adam(m.parameters(), 0.02, weight_decay=0.1, amsgrad=True)
+    return fit(folder, strategy, module, [vp.GradientProxies(every_n_steps=2)], max_steps=4, gradient_clip_val=0.5)
+
+
 def streamed(folder, strategy):
     return fit(folder, strategy, Shardable(), [vp.BatchAbnormality(every_n_steps=2)], stream=True, max_steps=2)
 
@@ -253,10 +260,11 @@ def shard_sizes(folder, strategy):
 
 
 SCENARIOS = {
-    "fsdp2": (shard_sizes, figures, resumed, identical, spike),
+    "fsdp2": (shard_sizes, figures, resumed, adam, identical, spike),
     "ddp": (
         figures,
         resumed,
+        adam,
         streamed,
         identical,
         spike,
