@@ -13,7 +13,7 @@ STUDIES = {
     "batch_size": "decay 0.01",
     "skipping": "Early stopping",
     "bad_data": "Onset",
-    "ranking": "Γ/n",
+    "ranking": "Self-influence",
 }
 
 
