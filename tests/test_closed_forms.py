@@ -226,4 +226,7 @@ def test_every_tag_equals_dense_algebra(experiment):
     check_losses(experiment)
     for name in FAMILIES:
         check_schedule(experiment, name)
+    terms = [BATCH / 4 * np.sum(np.subtract(*subbatch_gradients(experiment, t)) ** 2) for t in MEASURED]
+    sums = np.cumsum(0.1 * np.interp(range(STEPS), MEASURED, terms)) / 128
+    experiment.exact("vp_self_influence", {t: sums[min(t, STEPS - 1)] for t in (*MEASURED, STEPS)})
     assert not experiment.unchecked

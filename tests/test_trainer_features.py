@@ -77,7 +77,8 @@ def test_any_tag_can_be_monitored_and_is_fresh_at_each_check(fit, cadence):
     fit(Model(mlp()), [*monitors, *callbacks(1000)], *blob_loaders(), max_epochs=2, **options)
     for monitor in monitors:
         assert list(monitor.seen) == steps
-        if not monitor.monitor.startswith(("vp_summary", "vp_inf", "vp_bound", "vp_overhead", "vp_gradient/noise")):
+        sums = ("vp_summary", "vp_inf", "vp_bound", "vp_self_influence")  # they depend on which steps were measured
+        if not monitor.monitor.startswith((*sums, "vp_overhead", "vp_gradient/noise")):
             family = next(family for family in CATALOGUE.families if family.covers(monitor.monitor))
             lag = family.at_update and not family.with_weights_of  # a figure of the update comes from the last one
             expected = {t: dense[monitor.monitor].get(t - lag, math.nan) for t in steps}
