@@ -24,6 +24,7 @@ SPEED = {
     "noise": "estimators.gradient_noise",
     "rate": "estimators.rate_function",
     "memory": "footprint.memory",
+    "frozen": "frozen.memory",
     "scaling": "footprint.scaling",
     "interfaces": "footprint.interfaces",
 }
@@ -34,6 +35,7 @@ CALIBRATION = {
     "onset": "detection.onset",
     "pipelines": "detection.pipelines",
     "labels": "detection.wrong_labels",
+    "verdicts": "verdicts.table",
     "screening": "skipping.missed_skips",
 }
 ALL = SPEED | CALIBRATION | {"large": "large.half_precision"}
@@ -44,7 +46,10 @@ def main() -> None:
     parser = common.arguments(__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(GROUPS | ALL)} (default: speed)")
     parser.add_argument("--losses", type=Path, help="an .npz file with `heldout_losses`, one row a model, for `tails`")
-    parser.add_argument("--seed", type=int, default=1, help="draws the settings of `promise`")
+    parser.add_argument(
+        "--seed", type=int, default=1, help="draws the settings of `promise` and the fits of `verdicts`"
+    )
+    parser.add_argument("--runs", type=int, default=20, help="the fits of each scenario of `verdicts`")
     parser.add_argument("--longest", type=float, default=60, help="about the seconds of its longest fit")
     parser.add_argument("--steps", type=int, default=2000, help="the length of the fits of `large`")
     parser.add_argument("--tiny", action="store_true", help="shrink the models of `large`, to check that it runs")

@@ -33,6 +33,7 @@ from lightning_vp.engine.meter import Meter
 from lightning_vp.engine.moment import Moment
 from lightning_vp.engine.needs import Needs
 from lightning_vp.reporting.comparison import compare_runs
+from lightning_vp.reporting.findings import Finding
 from lightning_vp.reporting.reading import Curve, Run, read_run
 from lightning_vp.reporting.run_card import DiagnosticFailure, DiagnosticWarning
 from lightning_vp.reporting.tags import Tag
@@ -54,6 +55,7 @@ __all__ = [
     "DiagnosticWarning",
     "DiagonalCovariance",
     "Estimate",
+    "Finding",
     "FixedGeometry",
     "Ghost",
     "GradientDecomposition",

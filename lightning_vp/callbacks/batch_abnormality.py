@@ -10,7 +10,9 @@ import torch
 from matplotlib.figure import Figure as Plot
 from torch import Tensor
 
-from lightning_vp.callbacks.pipeline_check import DIFFERENT, PipelineCheck
+from lightning_vp.callbacks import data_findings
+from lightning_vp.callbacks.memorisation import Circumstances, Memorisation, unclear
+from lightning_vp.callbacks.pipeline_check import PipelineCheck
 from lightning_vp.callbacks.sample_table import Ranking, SampleTable
 from lightning_vp.callbacks.watch import AbnormalBatch, Watch
 from lightning_vp.core import checks
@@ -24,8 +26,9 @@ from lightning_vp.engine.meter import Meter
 from lightning_vp.engine.moment import Moment
 from lightning_vp.engine.needs import Needs
 from lightning_vp.probing.pieces import count_of
-from lightning_vp.reporting import findings, plots
-from lightning_vp.reporting.findings import Gap
+from lightning_vp.reporting import plots
+from lightning_vp.reporting.findings import Finding
+from lightning_vp.reporting.plots import Gap
 from lightning_vp.reporting.reading import Curve
 from lightning_vp.reporting.tags import BAD_DATA, MEMORISING, Tag, tags
 
@@ -33,6 +36,8 @@ from lightning_vp.reporting.tags import BAD_DATA, MEMORISING, Tag, tags
 _LOW_TAIL, _HIGH_TAIL = 128, 512
 #: Fewer than this give the mean with its interval, and nothing that depends on the shape of their distribution.
 _SHAPE = 32
+#: The most of the budget that ranking the samples takes during a fit.
+_RANKING_SHARE = 0.05
 _LN10 = math.log(10)
 _ALPHA = MEMORISING, "Abnormality (above 0: memorised)"
 _CHANCE = BAD_DATA, "Chance of so high a loss, log10 (below -3: bad)"
@@ -51,8 +56,8 @@ class BatchAbnormality(Diagnostic):
         watch_threshold: the p-value below which a batch is recorded.
 
     Attributes:
-        onset: the step from which the training set has been consistently abnormally low, or None. With several
-            optimizers it is the earliest of theirs.
+        onset: the measured step from which the training set has been abnormally low, or None. With several optimizers
+            it is the earliest of theirs. The finding on memorisation gives the interval that ends there.
         abnormal_batches: what `watch` recorded: the 1,000 most abnormal for each optimizer, in order of step.
         samples: every training sample's losses by column, hardest first, or {} if they cannot be known.
 
@@ -66,10 +71,10 @@ class BatchAbnormality(Diagnostic):
         *(Tag(f"vp_loss/{role}", chart=(MEMORISING, "Held-out and training loss")) for role in ("heldout", "train")),
         Tag("vp_abnormality/dataset", chart=_ALPHA),
         Tag("vp_abnormality/batch", at_update=True, chart=_ALPHA),
-        Tag("vp_abnormality/onset", chart=(MEMORISING, "Step at which memorisation set in")),
+        Tag("vp_loss/gap", chart=(MEMORISING, "Held-out minus training loss")),
         *(Tag(tag, at_update=True, chart=_CHANCE) for tag in ("vp_abnormality/log10_p/high", "vp_watch/log10_p")),
         Tag("vp_watch/count", chart=(BAD_DATA, "Batches flagged or skipped so far")),
-        *tags("vp_loss/gap vp_loss/heldout_variance vp_abnormality/dataset/log10_p vp_abnormality/kl"),
+        *tags("vp_abnormality/onset vp_loss/heldout_variance vp_abnormality/dataset/log10_p vp_abnormality/kl"),
         *tags("vp_abnormality/inverse_rate vp_abnormality/out_of_range"),
         *tags("vp_loss/batch vp_abnormality/log10_p vp_abnormality/log10_bound", at_update=True),
         Tag("vp_abnormality/inverse_rate/batch[/gaussian]", at_update=True),
@@ -113,8 +118,9 @@ class _AbnormalityMeter(Meter):
         if self._watch and self._heldout.absent:
             raise SetupError("`watch=True` compares batches with held-out data, and there is none. Pass `heldout=`.")
         callback._records[context.index] = self._watch.records if self._watch else []
-        self._onset = OnsetDetector()
-        self._out_of_range = 0
+        self._onset, self._memorisation = OnsetDetector(), Memorisation(context)
+        self._scored, self._whole, self._absent, self._ranked_at = 0, False, self._heldout.absent, context.first_step
+        self._out_of_range, self._augmented = 0, False
         self._gap: Gap | None = None
         # P-values wait here until the pipelines are known to agree.
         self._held_back: list[tuple[int, str, float]] = []
@@ -122,11 +128,12 @@ class _AbnormalityMeter(Meter):
     def follow(self, history: History) -> None:
         self._table = SampleTable(history, self.context)
 
-    def _rank_samples(self) -> Ranking:
+    def _rank_samples(self) -> None:
         """Bring the table of samples up to date, on the callback, the run card and the disk. All ranks call it."""
         self._callback._ranking = self._table.refresh()
         self._table.publish()
-        return self._table.ranking
+        self._ranked_at = self.context.notes.step
+        self.context.notes.samples(self._table.ranking.samples)
 
     @property
     def cost(self) -> float:
@@ -165,7 +172,7 @@ class _AbnormalityMeter(Meter):
     def _trusted(self, tag: str) -> bool:
         """Say whether a p-value compares like with like. `train_data` is the user's word that the training set does."""
         return not (self._pipelines.differ or self._pipelines.unpaid) or (
-            "dataset" in tag and self._callback.train_data is not None
+            "dataset" in tag and self._callback.train_data is not None and self._pipelines.harder != "heldout"
         )
 
     def _release(self) -> None:
@@ -174,15 +181,12 @@ class _AbnormalityMeter(Meter):
             if self._trusted(tag):
                 self.context.notes.log(step, {tag: value})
         if self._pipelines.differ:
-            lost, remedy = "The batches' p-values", "Pass `heldout=` with the training pipeline to get them"
-            if self._callback.train_data is None:
-                lost = "P-values and the onset"
-                remedy = (
-                    "Pass `train_data=` without augmentation for the onset, "
-                    "or `heldout=` with the training pipeline for all of them"
-                )
+            lost, remedy = "The p-values", self._pipelines.remedy
+            if self._trusted("dataset"):
+                lost, remedy = "The batches' p-values", "Pass `heldout=` with the training pipeline to get them."
             watch = ", and so is the watch" * self._callback.watch
-            self.context.notes.omit(f"{DIFFERENT} {lost} are withheld{watch}. {remedy}.")
+            message = f"{self._pipelines.message} {lost} are withheld{watch}. {remedy}"
+            self.context.notes.omit(message, warn=self._callback.watch or not self._trusted("dataset"))
         elif self._pipelines.unpaid and self._heldout.possible:
             self.context.notes.omit(
                 "P-values and the onset are left out: the budget did not pay for the check that training and held-out "
@@ -211,7 +215,8 @@ class _AbnormalityMeter(Meter):
 
     def measure(self, moment: Moment) -> None:
         scalars, update, context = moment.scalars, moment.update, self.context
-        self._gap = None
+        self._gap, self._scored = None, 0
+        self._memorisation.forget()
         if not self._heldout.possible:
             self._callback._onsets.pop(context.index, None)
         # Just after a resume the few batches that have been gathered are the freshest in the model's memory.
@@ -223,6 +228,11 @@ class _AbnormalityMeter(Meter):
         scalars |= {f"vp_loss/{role}": score.mean for role, score in scores.items()}
         if "heldout" in scores and "train" in scores:
             scalars["vp_loss/gap"] = scores["heldout"].mean - scores["train"].mean
+        self._memorisation.see(moment, scores)
+        self._scored = count_of(scores["heldout"].pieces) if "heldout" in scores else 0
+        if self._callback.train_data is None and context.data.repeats and context.data.form.sliceable:
+            self._augmented = context.data.leaks.transformed(sets["train"])
+        self._whole, self._absent = not self._heldout.shrunk, self._heldout.absent
         if self._watching() and self._watch and "heldout" in scores:
             scalars["vp_watch/count"] = self._watch.count
         self.context.note_if_unsplit()
@@ -238,8 +248,8 @@ class _AbnormalityMeter(Meter):
         if "heldout" not in scores or (rate := moment.rate(self._probe, sets["heldout"])) is None:
             return
         train_losses = scores["train"].samples if "train" in scores else None
+        self._gap = Gap(moment.step, rate, train_losses, context.data.update_size)
         if len(rate.losses) < _SHAPE and self._heldout.shrunk:
-            self._gap = Gap(moment.step, rate, train_losses, context.data.update_size, True, tested=False)
             return
         scalars["vp_loss/heldout_variance"] = rate.variance
         if train_losses is not None and self._callback.train_data is None and self._train.full:
@@ -254,9 +264,6 @@ class _AbnormalityMeter(Meter):
         if "train" in tested:
             self._dataset(moment, rate, *tested["train"], batch_score)
         scalars["vp_abnormality/out_of_range"] = self._out_of_range
-        comparable = self._trusted("dataset") or not self._pipelines.differ
-        tested_for = self._trusted("dataset") and self._resolves(rate, rate.mean)
-        self._gap = Gap(moment.step, rate, train_losses, self.context.data.update_size, comparable, tested_for)
         moment.histograms |= {f"vp_losses/{role}": scores[role].samples for role in scores.keys() - {"batch"}}
 
     def _alpha(self, moment: Moment, role: str, rate: RateFunction, loss: Tensor) -> Tensor:
@@ -286,7 +293,9 @@ class _AbnormalityMeter(Meter):
             scalars["vp_abnormality/kl"] = rate.cumulant(rate.tilt(rate.mean - loss))
         if alpha.isfinite() and self._resolves(rate, loss):
             self._p_value(moment, "vp_abnormality/dataset/log10_p", rate.log_p_value(loss, n))
-        if moment.epoch == 0 or alpha.isnan() or not (self._trusted("dataset") and self._resolves(rate, rate.mean)):
+        # Harder training batches can hide a gap, but cannot make one.
+        comparable = self._trusted("dataset") or self._pipelines.harder == "training"
+        if moment.epoch == 0 or alpha.isnan() or not (comparable and self._resolves(rate, rate.mean)):
             return
         self._onset.look(moment.step, torch.special.log_ndtr(-rate.normal_score(loss, n)).item(), batch_score)
         data = self.context.data
@@ -295,6 +304,10 @@ class _AbnormalityMeter(Meter):
         if onset is not None:
             scalars["vp_abnormality/onset"] = onset
 
+    def conclude(self, moment: Moment) -> None:
+        if (moment.step - self._ranked_at) * _RANKING_SHARE * self._callback.budget >= self._table.cost:
+            self._rank_samples()
+
     def finish(self) -> None:
         self._release()
         self._rank_samples()
@@ -302,11 +315,37 @@ class _AbnormalityMeter(Meter):
             self.context.notes.text("vp_watch", self._watch.markdown())
             self.context.notes.fact("Watch", f"every batch is tested at p < {self._callback.watch_threshold:g}")
 
-    def findings(self, curves: Mapping[str, Curve]) -> Iterable[tuple[int, str]]:
-        if self._gap:
-            notes, threshold = self.context.notes, self._callback.watch_threshold if self._watching() else None
-            yield from ((0, text) for text in findings.memorisation(curves, self._gap))
-            yield from ((1, x) for x in findings.bad_batches(curves, notes.omitted, self._gap, notes.step, threshold))
+    def findings(self, curves: Mapping[str, Curve]) -> Iterable[Finding]:
+        notes, pipelines, ranking = self.context.notes, self._pipelines, self._table.ranking
+        leaked, remedied = self._heldout.leaked, self._callback.train_data is not None
+        yield data_findings.heldout(self._scored, leaked, self._absent, pipelines, remedied)
+        if notes.diverged:
+            yield unclear("training diverged", "Mend that first")
+            yield data_findings.untested_batches("training diverged")
+            return
+        if ranking.columns or ranking.obstacle:
+            yield data_findings.samples(ranking)
+        if leaked or self._absent:
+            yield unclear(f"the held-out data {'has leaked' if leaked else 'is missing'}", "Mend that first")
+        else:
+            onset = self._callback._onsets.get(self.context.index)
+            yield self._memorisation.finding(
+                Circumstances(
+                    harder=(None if self._trusted("dataset") else pipelines.harder)
+                    or "training" * self._augmented
+                    or None,
+                    checked=(remedied or not pipelines.unpaid) and (self._scored >= _SHAPE or self._whole),
+                    whole=self._whole,
+                    onset=None if onset is None else (self._onset.before, onset),
+                    suspects=len(ranking.indices()) / max(ranking.judged, 1),
+                )
+            )
+        if self._gap is None or pipelines.differ or leaked:
+            yield data_findings.untested_batches("their test needs held-out data that scores like the training data")
+        else:
+            ratio = self._gap.batch_size / len(self._gap.rate.losses)
+            threshold = self._callback.watch_threshold if self._watching() else None
+            yield data_findings.batches(curves, notes.omitted, ratio, notes.step, threshold)
 
     def plots(self, curves: Mapping[str, Curve]) -> Iterable[tuple[str, Plot]]:
         return plots.large_deviations(self._gap) if self._gap else ()
@@ -316,13 +355,17 @@ class _AbnormalityMeter(Meter):
             "onset": dataclasses.asdict(self._onset),
             "out_of_range": self._out_of_range,
             "differ": self._pipelines.verdict,
+            "rank": self._pipelines.rank,
+            "losses": self._memorisation.state_dict(),
             "held_back": list(self._held_back),
             "watch": self._watch and self._watch.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._onset, self._out_of_range = OnsetDetector(**state["onset"]), state["out_of_range"]
-        self._pipelines.resume(state["differ"])
+        self._pipelines.resume(state["differ"], state.get("rank"))
+        if "losses" in state:
+            self._memorisation.load_state_dict(state["losses"])
         self._held_back = list(state["held_back"])
         self._release()
         if self._watch and state["watch"]:

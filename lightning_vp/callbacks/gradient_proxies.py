@@ -33,9 +33,9 @@ from lightning_vp.probing.internals import class_names
 from lightning_vp.probing.pieces import Piece, count_of, halved, paired, partition
 from lightning_vp.probing.rounding import DITHERED, TOLERATED, unresolved
 from lightning_vp.probing.withheld import Withheld
-from lightning_vp.reporting import findings
-from lightning_vp.reporting.findings import NOISE_SCALE
+from lightning_vp.reporting import remarks
 from lightning_vp.reporting.reading import Curve, band_tags
+from lightning_vp.reporting.remarks import NOISE_SCALE
 from lightning_vp.reporting.tags import NOISY, RANKING, Tag, tags
 
 T = TypeVar("T")
@@ -51,8 +51,7 @@ class GradientProxies(Diagnostic):
     With ḡ the held-out gradient and ‖x‖² = xᵀΣ_t⁻¹x, it logs the deviation ‖G − ḡ‖² [221], the fluctuation between
     sub-batches [225] and the sensitivity E‖ḡ(W+ζ) − ḡ(W)‖² [227], with the gradient noise scale and the information.
     For SGD, Adam and AdamW it logs the self-influence, which ranks runs by their gap without held-out data.
-    A measurement makes 5 + 2·(1 + draws·schedules) gradient passes by default, and holds five parameter-sized vectors,
-    or six with gradient accumulation.
+    A measurement makes 5 + 2·(1 + draws·schedules) gradient passes by default, and holds five parameter-sized vectors.
 
     Args:
         draws: how many ζ ~ N(0, Σ_{1:t}) the sensitivity is averaged over.
@@ -145,7 +144,7 @@ class _GradientMeter(Meter):
     @property
     def cost(self) -> float:
         prices, parts = self.context.prices, self._callback.subbatches
-        vectors = parts * (2 + self.context.geometry_count) * prices.vector
+        vectors = (parts * (2 + self.context.geometry_count) + 12 * (parts - 1)) * prices.vector
         free = parts == 2 and comes_in_halves(self.context.trainer)
         return (
             prices.sandbox + (not free) * (prices.gradient + 2 * parts * prices.call) + vectors + 2e-3 * prices.second
@@ -184,8 +183,8 @@ class _GradientMeter(Meter):
 
     def findings(self, curves: Mapping[str, Curve]) -> Iterable[tuple[int, str]]:
         yield from ((2, text) for text in self._influence.findings(curves))
-        yield from ((2, text) for text in findings.bound(curves, self.context.notes.step))
-        yield from ((4, text) for text in findings.noise_scale(curves, self._last_step))
+        yield from ((2, text) for text in remarks.bound(curves, self.context.notes.measured_at))
+        yield from ((4, text) for text in remarks.noise_scale(curves, self._last_step))
 
     def state_dict(self) -> dict[str, Any]:
         return self._sums.state_dict() | self._influence.state_dict()
@@ -218,8 +217,9 @@ class _GradientMeter(Meter):
         if not self._matches:
             context.notes.omit(
                 f"The supplied per-sample loss does not give training's gradient: on the first batch their norms are "
-                f"{size:.3g} and {update.norm():.3g}. The deviation, the sensitivity and the sums are left out. To get "
-                "them, make the mean of `loss_fn` the loss that `training_step` returns."
+                f"{size:.3g} and {update.norm():.3g}. The losses and the findings use it all the same, "
+                "which is right if the step adds something such as mixup. The deviation, the sensitivity and the sums "
+                "need the very loss that training minimises, and are left out."
             )
 
     def _gradient(

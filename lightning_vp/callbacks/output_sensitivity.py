@@ -29,7 +29,7 @@ from lightning_vp.probing.passes import Scores
 from lightning_vp.probing.pieces import Piece, lined_up
 from lightning_vp.probing.rounding import DITHERED, TOLERATED, unresolved
 from lightning_vp.probing.withheld import Withheld
-from lightning_vp.reporting import findings
+from lightning_vp.reporting import remarks
 from lightning_vp.reporting.reading import Curve
 from lightning_vp.reporting.tags import SHARP, Tag, tags
 
@@ -93,6 +93,7 @@ class _OutputMeter(Meter):
         samples = {role: context.sample(role, least=0 if callback.draws else least) for role in ("heldout", "train")}
         self._samples = {role: sample for role, sample in samples.items() if sample.possible}
         self._layers = layers_of(self._space.names) if context.needs.by_layer else {}
+        self._normalised = any("Norm" in type(x).__name__ for x in context.trainer.lightning_module.modules())
         self._curved = bool(self._samples) and callback.curvature
         if self._curved:
             try:
@@ -231,4 +232,4 @@ class _OutputMeter(Meter):
                 )
 
     def findings(self, curves: Mapping[str, Curve]) -> Iterable[tuple[int, str]]:
-        return [(3, text) for text in findings.sharpness(curves, self.context.notes.step)]
+        return [(3, text) for text in remarks.sharpness(curves, self.context.notes.measured_at, self._normalised)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from lightning_vp.core.pipelines import consistently_differ, mean_rank, scores_higher
+from lightning_vp.core.pipelines import consistent_shift, mean_rank, scores_higher
 from lightning_vp.engine.context import Context
 from lightning_vp.engine.length import planned_steps, sure_steps
 from lightning_vp.engine.moment import Moment
@@ -17,10 +17,18 @@ from lightning_vp.probing.snapshot import SavedBuffers
 _LATEST_START, _FEWEST_HELDOUT = 512, 32
 #: The most of the credit that the windows may take.
 _SHARE = 0.12
-DIFFERENT = (
-    "The training and held-out pipelines differ: training samples consistently scored unlike the held-out data in a "
-    "way that memorisation cannot explain, as with augmentation, mixup, a weighted sampler or another distribution."
-)
+#: By the set that is harder: how the two differ, and how to compare like with like.
+_DIFFERENCES = {
+    "training": (
+        "training batches are harder, as under augmentation, mixup or a weighted sampler",
+        "To measure the gap, pass `train_data=` a loader of the training set without these.",
+    ),
+    "heldout": (
+        "held-out samples are harder than new training samples, as from a later period or another source",
+        "To tell memorisation from that shift, pass `heldout=` a random split of the training data.",
+    ),
+    "unknown": ("held-out samples scored unlike new training samples", "Pass `heldout=` with the training pipeline."),
+}
 
 
 @dataclass
@@ -40,6 +48,7 @@ class PipelineCheck:
 
     Attributes:
         differ: whether the pipelines were found to differ.
+        rank: if so, the chance that a training sample's loss is the higher, with its standard error.
         unpaid: whether the budget left no window.
         cost: what the windows cost in all, in training steps.
     """
@@ -48,6 +57,7 @@ class PipelineCheck:
         self.context, self._probe, self._heldout = context, probe, heldout
         self._window: _Window | None = None
         self.differ = False
+        self.rank: tuple[float, float] | None = None
         epoch = context.data.updates_per_epoch
         wanted = min(max(math.ceil(2048 / context.data.update_size), 8), 32)
         horizon = int(min(epoch, planned_steps(context.trainer) or math.inf, _LATEST_START + wanted))
@@ -66,6 +76,36 @@ class PipelineCheck:
         starts = starts[:: -math.ceil(len(starts) / affordable)][::-1] if affordable else []
         self.cost = 0.0 if early else len(starts) * self._length * each
         self._starts = [start for start in starts if start >= context.first_step and not context.trainer.current_epoch]
+
+    @property
+    def harder(self) -> str | None:
+        """Which set is harder, if they differ. An older checkpoint leaves that "unknown"."""
+        return (
+            None if not self.differ else "unknown" if not self.rank else "training" if self.rank[0] > 0.5 else "heldout"
+        )
+
+    @property
+    def difference(self) -> str:
+        """Says how the held-out data differs."""
+        return _DIFFERENCES[self.harder or "unknown"][0]
+
+    @property
+    def remedy(self) -> str:
+        """Says how to get a gap that means memorisation alone."""
+        return _DIFFERENCES[self.harder or "unknown"][1]
+
+    @property
+    def evidence(self) -> str:
+        """Gives the figure behind the verdict."""
+        if self.rank is None:
+            return "That was found before the fit was resumed."
+        chance = f"{self.rank[0]:.0%} ± {1.96 * self.rank[1]:.0%}"
+        return f"A training sample had the higher loss in {chance} of pairs, where like data gives 50%."
+
+    @property
+    def message(self) -> str:
+        """Begins a warning."""
+        return f"The training and held-out pipelines differ: {self.difference}."
 
     @property
     def decided(self) -> bool:
@@ -92,7 +132,8 @@ class PipelineCheck:
             losses = probe.scores(passes, moment.update.batches, True, offset).beside(window.heldout)
         window.ranks.append(0.5 if losses is None or losses.isnan().any() else mean_rank(losses, window.ordered))
         if len(window.ranks) == self._length:
-            self.differ = consistently_differ(window.ranks, self.context.data.update_size, len(window.ordered))
+            self.rank = consistent_shift(window.ranks, self.context.data.update_size, len(window.ordered))
+            self.differ = self.rank is not None
             self._starts, self._window = [] if self.differ else self._starts[1:], None
 
     def _begin(self, moment: Moment) -> _Window | None:
@@ -109,14 +150,14 @@ class PipelineCheck:
         losses = train.beside(heldout)
         if self.differ or losses is None or heldout.samples is None or not losses.isfinite().all():
             return
-        if scores_higher(losses.split([piece.total for piece in train.pieces]), heldout.samples):
-            self.differ, self._starts, self._window = True, [], None
+        if rank := scores_higher(losses.split([piece.total for piece in train.pieces]), heldout.samples):
+            self.differ, self.rank, self._starts, self._window = True, rank, [], None
 
     @property
     def verdict(self) -> bool | None:
         """Whether the pipelines differ, or None if the budget has left that open."""
         return None if self.unpaid and not self.differ else self.differ
 
-    def resume(self, verdict: bool | None) -> None:
+    def resume(self, verdict: bool | None, rank: tuple[float, float] | None = None) -> None:
         """Take the verdict so far from a checkpoint. A resumed epoch repeats samples, so there are no further looks."""
-        self.differ, self.unpaid, self._starts = bool(verdict), verdict is None, []
+        self.differ, self.rank, self.unpaid, self._starts = bool(verdict), rank, verdict is None, []

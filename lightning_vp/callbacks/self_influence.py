@@ -97,7 +97,7 @@ class SelfInfluence:
     def findings(self, curves: Mapping[str, Curve]) -> list[str]:
         """Give its value at the final weights."""
         curve = curves.get(SELF_INFLUENCE)
-        if not curve or curve.steps[-1] != self.context.notes.step:
+        if not curve or curve.steps[-1] < self.context.notes.measured_at:
             return []
         return [f"Self-influence is {curve.values[-1]:.3g}: use it to rank runs, and not as an estimate of the gap."]
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning_vp.callbacks.pipeline_check import DIFFERENT, PipelineCheck
+from lightning_vp.callbacks.pipeline_check import PipelineCheck
 from lightning_vp.core import checks
 from lightning_vp.core.screening import Limits, Screen, skip_limits
 from lightning_vp.engine.context import Context
@@ -18,6 +18,7 @@ from lightning_vp.engine.needs import Needs
 from lightning_vp.probing.passes import Scores
 from lightning_vp.probing.pieces import count_of
 from lightning_vp.probing.withheld import Withheld
+from lightning_vp.reporting.findings import NOTICE, Finding
 from lightning_vp.reporting.reading import Curve
 from lightning_vp.reporting.tags import BAD_DATA, Tag, tags
 
@@ -163,7 +164,7 @@ class _SkipMeter(Meter):
 
     def _say_pipelines_differ(self) -> None:
         self.context.notes.omit(
-            f"{DIFFERENT} `SkipSGD` skips nothing from here on. Pass it `heldout=` with the training pipeline."
+            f"{self._pipelines.message} `SkipSGD` skips nothing from here on. Pass it `heldout=` with the training pipeline."
         )
 
     def _is_abnormal(self, moment: Moment, update: PendingUpdate) -> bool:
@@ -200,8 +201,10 @@ class _SkipMeter(Meter):
             0.0 if self._pipelines.differ else sum(self._recent) / (len(self._recent) or 1)
         )
 
-    def findings(self, curves: Mapping[str, Curve]) -> Iterable[tuple[int, str]]:
-        return [(5, f"SkipSGD found {self._counts['count']:,} updates abnormal.")]
+    def findings(self, curves: Mapping[str, Curve]) -> Iterable[Finding]:
+        count, done = self._counts["count"], "would have skipped" if self._callback.dry_run else "skipped"
+        text, verdict = f"SkipSGD found {count:,} updates abnormal, and {done} them.", "skipped" if count else "none"
+        return [Finding("skipping", verdict, text, rank=NOTICE + 5, values={"count": count})]
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -210,6 +213,7 @@ class _SkipMeter(Meter):
             "range": self._range,
             "screen": dataclasses.asdict(self._screen),
             "differ": self._pipelines.differ,
+            "rank": self._pipelines.rank,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -217,6 +221,6 @@ class _SkipMeter(Meter):
         self._screen.age += 1  # the held-out data may have changed with the resume
         self._callback.skipped = self._counts["count"]
         self._recent.extend(state["recent"])
-        self._pipelines.resume(state["differ"])
+        self._pipelines.resume(state["differ"], state.get("rank"))
         if self._pipelines.differ:
             self._say_pipelines_differ()

@@ -4,14 +4,16 @@ import math
 from dataclasses import dataclass
 
 FALSE_ALARM_RATE = 0.05
+#: The level stops falling here, or denser looks would lose an onset that sparse ones find.
+_LEAST_LEVEL = 5e-4
 
 
 @dataclass
 class OnsetDetector:
-    """Finds the first step of the current unbroken run of significant looks, once that run has two.
+    """Follows the unbroken run of looks with p < 0.05. It counts once two of them are significant.
 
-    The k-th look is tested at 0.05/(k(k+1)). Those levels sum to 0.05, which bounds the chance of any false onset
-    however many looks there are and however they are correlated.
+    The k-th look is significant at 0.05/(k(k+1)), which would bound the chance of any false onset by 0.05 even if one
+    look were enough. The onset lies after the look before the run, and no later than the first significant one.
     """
 
     looks: int = 0
@@ -20,14 +22,16 @@ class OnsetDetector:
     run_length: int = 0
     batch_scores: float = 0.0
     batches: int = 0
+    before: int = 0
 
     def look(self, step: int, log_p_low: float, batch_score: float | None) -> None:
         """Add a look: ln P(a loss as low as the training set's), and the normal score of the current batch."""
         if step == self.last_step:
             return
         self.looks, self.last_step = self.looks + 1, step
-        if log_p_low >= math.log(FALSE_ALARM_RATE / (self.looks * (self.looks + 1))):
-            self.run_length, self.batch_scores, self.batches = 0, 0.0, 0
+        if log_p_low >= math.log(FALSE_ALARM_RATE):
+            self.run_length, self.batch_scores, self.batches, self.before = 0, 0.0, 0, step
+        if log_p_low >= math.log(max(FALSE_ALARM_RATE / (self.looks * (self.looks + 1)), _LEAST_LEVEL)):
             return
         if not self.run_length:
             self.run_start = step

@@ -18,16 +18,19 @@ def mean_rank(losses: Tensor, sorted_heldout: Tensor) -> float:
     return below.double().mean().item() / (2 * len(sorted_heldout))
 
 
-def consistently_differ(ranks: Sequence[float], batch_size: int, heldout_size: int) -> bool:
-    """Test the median of the batches' `mean_rank`, which a few poisoned batches cannot move."""
+def consistent_shift(ranks: Sequence[float], batch_size: int, heldout_size: int) -> tuple[float, float] | None:
+    """Return the median of the batches' `mean_rank` and its standard error, if it is clearly not ½.
+
+    A few poisoned batches cannot move a median.
+    """
     shift = statistics.median(ranks) - 0.5
     error = math.sqrt((math.pi / 2 / (len(ranks) * batch_size) + 1 / heldout_size) / 12)
     agreeing = sum((rank - 0.5) * shift > 0 for rank in ranks)
-    return abs(shift) > _CRITICAL_Z * error and agreeing >= _AGREEMENT * len(ranks)
+    return (0.5 + shift, error) if abs(shift) > _CRITICAL_Z * error and agreeing >= _AGREEMENT * len(ranks) else None
 
 
-def scores_higher(train: Sequence[Tensor], heldout: Tensor) -> bool:
-    """Say whether the training batches' losses rank above the held-out ones, which memorisation cannot explain.
+def scores_higher(train: Sequence[Tensor], heldout: Tensor) -> tuple[float, float] | None:
+    """Return the same for the training set, if it ranks above the held-out set. Memorisation cannot explain that.
 
     The highest and the lowest tenth of the batches are left out, so that a poisoned one does not decide.
     """
@@ -36,4 +39,5 @@ def scores_higher(train: Sequence[Tensor], heldout: Tensor) -> bool:
     trimmed = math.ceil(len(ranks) / 10) if len(ranks) > 3 else 0
     kept = ranks[trimmed : len(ranks) - trimmed]
     shift = sum(rank * size for rank, size in kept) / sum(size for _, size in kept) - 0.5
-    return shift > (_CRITICAL_Z + 0.5) * math.sqrt((1 / sum(map(len, train)) + 1 / len(heldout)) / 12)
+    error = math.sqrt((1 / sum(map(len, train)) + 1 / len(heldout)) / 12)
+    return (0.5 + shift, error) if shift > (_CRITICAL_Z + 0.5) * error else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
@@ -54,8 +54,8 @@ class Notes:
         self._state.report.log(step, {tag + self._suffix: scalar for tag, scalar in scalars.items()})
 
     def text(self, tag: str, markdown: str) -> None:
-        """Write to the Text tab."""
-        self._state.report.writer.text(tag + self._suffix, markdown, self._state.step)
+        """Write to the Text tab, or to any other logger that takes text."""
+        self._state.report.text(tag + self._suffix, markdown, self._state.step)
 
     def section(self, title: str, markdown: str) -> None:
         """Put a section of its own on the run card."""
@@ -64,6 +64,10 @@ class Notes:
     def file(self, name: str, content: Callable[[], bytes]) -> None:
         """Write a file into every logger's folder. `content` is called only where there is one."""
         self._state.report.save(name, content)
+
+    def samples(self, columns: Mapping[str, Any]) -> None:
+        """Show a table of training samples in the overview."""
+        self._state.report.samples = columns
 
     def is_monitored(self, tag: str) -> bool:
         """Say whether `EarlyStopping` or the like waits for a tag."""
@@ -77,6 +81,16 @@ class Notes:
     def step(self) -> int:
         """The number of updates so far."""
         return self._state.step
+
+    @property
+    def measured_at(self) -> int:
+        """The step of the latest measurement."""
+        return self._state.measured_at
+
+    @property
+    def diverged(self) -> bool:
+        """Whether training is known to have broken down."""
+        return self._state.health.diverged
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from lightning_vp.engine.meter import Definition, Meter
 from lightning_vp.engine.moment import Moment
 from lightning_vp.engine.needs import Needs
 from lightning_vp.probing.withheld import Withheld
+from lightning_vp.reporting.findings import Finding
 from lightning_vp.reporting.reading import band_tags
 from lightning_vp.reporting.tags import Tag
 
@@ -112,8 +113,13 @@ def checked_state(state: Any, path: str = "state_dict()") -> Any:
 
 def checked_pairs(pairs: Any, method: str) -> list[Any]:
     """Return what a meter's `findings` or `plots` gave, if it has the right form."""
-    kinds, form = {"findings": ((Real, str), "(rank, sentence)"), "plots": ((str, Plot), "(name, Figure)")}[method]
+    kinds, form = {
+        "findings": ((Real, str), "(rank, sentence), or `vp.Finding`s"),
+        "plots": ((str, Plot), "(name, Figure)"),
+    }[method]
     for pair in (pairs := list(pairs)):
         fits = isinstance(pair, tuple) and len(pair) == 2 and all(map(isinstance, pair, kinds))
-        _require(fits, f"`{method}` must give pairs of {form}", pair)
+        _require(
+            fits or (method == "findings" and isinstance(pair, Finding)), f"`{method}` must give pairs of {form}", pair
+        )
     return pairs

@@ -80,7 +80,7 @@ class Diagnostic(Definition, lightning.Callback, pytorch_lightning.Callback):  #
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._fit:
-            self._fit.abandon()
+            self._fit.interrupt(exception)
             self._fit.listen(False)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:

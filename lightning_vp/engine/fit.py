@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar, cast
 
 from lightning.pytorch import Trainer
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_vp.engine import checkpoint, contract, gradients, refusals
+from lightning_vp.engine.bulletin import Bulletin
 from lightning_vp.engine.capture import Capture, SampleOrder
 from lightning_vp.engine.data import FitData
 from lightning_vp.engine.dropping import dropping
@@ -91,6 +92,8 @@ class Fit:
         self._order = SampleOrder(trainer) if needs.sample_indices else None
         self._capture: Capture | None = None
         self._stand_ins = ExitStack()
+        self._bulletin = Bulletin(self.state, self._diagnostics)
+        self._saved_health: dict[str, Any] | None = None
         self.demand = Demand.REPLAY
         self.final_state: dict[str, Any] | None = None
 
@@ -107,11 +110,11 @@ class Fit:
         """Begin, from `saved` if that was saved where this fit starts."""
         state = self.state
         state.report.clock.start()
-        state.step = state.first_step = self._current_step()
+        state.step = state.first_step = state.report.first_step = self._current_step()
         refusals.check_optimizers(self._trainer, self._diagnostics)
         state.monitors.find(self._diagnostics)
         if saved and self._trainer.global_step == saved["global_step"] > 0:
-            self._saved = dict(saved["trajectories"])
+            self._saved, self._saved_health = dict(saved["trajectories"]), saved.get("health")
             if state.history:
                 state.history.load_state_dict(saved.get("history"))
         state.phase = Phase.TRAINING
@@ -123,7 +126,9 @@ class Fit:
         state.epoch = self._trainer.current_epoch
         capture = self._capture = self._capture or self._prepare_update()
         capture.batch_index = batch_index
-        data = self._data = self._data or FitData(state.stage, state.ranks, state.card, self._diagnostics, batch)
+        if (data := self._data) is None:
+            data = self._data = FitData(state.stage, state.ranks, state.card, self._diagnostics, batch)
+            state.health.start(data.form.rows, self._saved_health)
         if self.demand >= Demand.BATCHES:
             if 2 * len(capture.batches) == self._trainer.accumulate_grad_batches and 0 in self._trajectories:
                 capture.halfway = self._trajectories[0].gradient_so_far()
@@ -196,12 +201,9 @@ class Fit:
         if self.demand is Demand.REPLAY and lined_up(capture.batches, state.ranks):
             self._begin(index, optimizer)
         if trajectory := self._trajectories.get(index):
-            first = not state.trained
             forced = state.monitors.at_update if state.monitors and state.monitors.check_follows(state.step) else ()
             if trajectory.before_update(capture, forced):
                 self._stand_ins.enter_context(dropping(self._trainer, optimizer, capture.buffers))
-            if first:
-                state.report.begin(state.step)
         capture.losses = []
 
     def _begin(self, index: int, optimizer: Optimizer) -> None:
@@ -224,7 +226,9 @@ class Fit:
         if state.history:
             state.history.after_batch(outputs)
         updated = capture.update is not None or not self._automatic
-        if had_loss := not self._automatic or loss_in(outputs) is not None:
+        loss = loss_in(outputs) if self._automatic else None
+        unread = loss is not None and state.health.note_loss(state.step, loss)
+        if had_loss := not self._automatic or loss is not None:
             state.stage.batch_index = capture.batch_index
         if updated:
             self.abandon()
@@ -235,6 +239,8 @@ class Fit:
                 trajectory.after_update()
         if updated and state.monitors and state.monitors.checked_after(self._trainer.global_step):
             self.refresh_monitors()
+        if updated and (unread or state.step - 1 in (state.measured_at, state.first_step)):
+            self._bulletin.refresh(self._trajectories.values(), state.step - 1 in (state.measured_at, state.first_step))
 
     @_hook()
     def before_validation_batch(self, batch: Any, loader_index: int) -> None:
@@ -250,11 +256,12 @@ class Fit:
 
     @_hook()
     def after_epoch(self) -> None:
-        """Close the training sample."""
+        """Close the training sample, and see whether training has diverged."""
         self.abandon()  # the module may have ended the epoch before its batch ran
         if self._data:
             uses = [trajectory.next_use_of_samples - self.state.step for trajectory in self._trajectories.values()]
             self._data.end_epoch(0 if self.state.monitors else min(uses, default=0))
+            self._bulletin.refresh(self._trajectories.values(), measured=False)
 
     @_hook(lambda fit: bool(fit.state.monitors))
     def refresh_monitors(self) -> None:
@@ -316,14 +323,20 @@ class Fit:
                     f"Optimizer {index} took no step that Lightning saw, so it has no figures. To get them, step it "
                     "through `self.optimizers()` with `use_pl_optimizer=True`."
                 )
+        self._bulletin.close(trajectories, "the end of the fit")
         self.final_state = self.state_dict()
-        if all(diagnostic.figures for diagnostic in self._diagnostics):
-            plots = (plot for trajectory in trajectories for plot in trajectory.plots())
-            state.guard.attempt("Drawing the plots", lambda: state.report.draw(state.step, plots))
-        findings = sorted((x for trajectory in trajectories for x in trajectory.findings()), key=lambda x: x[0])
-        card = state.report.finish(state.step, [text for _, text in findings])
-        for diagnostic in self._diagnostics:
-            diagnostic.run_card = card
+
+    def interrupt(self, error: BaseException) -> None:
+        """Write what is known after Ctrl-C or an error. No probe runs, and no process waits for another."""
+        self.abandon()
+        state = self.state
+        if state.phase in (Phase.TRAINING, Phase.ENDED) and state.trained:
+            state.phase = Phase.FINAL
+            with state.report.clock, suppress(Exception):  # the user's own error is the one to be seen
+                for trajectory in self._trajectories.values() if state.ranks.size == 1 else ():
+                    trajectory.finish(measure=False)
+                self._bulletin.close(self._trajectories.values(), f"where a {type(error).__name__} ended the fit")
+                self._trainer.print(state.report.summary)
 
     def abandon(self) -> None:
         """Forget the current update, and leave nothing attached to the module or the strategy."""
@@ -341,5 +354,7 @@ class Fit:
         self.state.catch_up()
         trajectories = self._saved | {index: x.state_dict() for index, x in self._trajectories.items()}
         saved.update(format=checkpoint.FORMAT, global_step=self._trainer.global_step, trajectories=trajectories)
+        self._bulletin.check_health(self._trajectories.values())
+        saved["health"] = self.state.health.state_dict()
         if self.state.history:
             saved["history"] = self.state.history.state_dict()

@@ -1,14 +1,16 @@
-"""Checks that held-out data is held out."""
+"""Compares samples by their contents: whether held-out data is held out, and whether training data comes again."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.probing import contents, loaders
 from lightning_vp.probing.loader_samples import LoaderSamples
+from lightning_vp.probing.pieces import Piece
 from lightning_vp.probing.sources import TrainingBatches
 from lightning_vp.reporting.run_card import RunCard
 
@@ -43,6 +45,7 @@ class Leaks:
         self._train, self._ranks, self._card, self._train_loader, self._indices = train, ranks, card, loader, indices
         self._findings: dict[LoaderSamples, _Finding] = {}
         self._given: list[Tensor] = []
+        self._transformed: bool | None = None
 
     def add(self, source: LoaderSamples, role: str, prints: list[Tensor]) -> None:
         """Take the fingerprints of a subset. Of each source's subsets the largest is kept."""
@@ -91,6 +94,22 @@ class Leaks:
                 "rows from a batch, as by a mask, give it batches in which that picks the held-out rows."
             )
         return finding.leak
+
+    def transformed(self, pieces: Sequence[Piece]) -> bool:
+        """Say whether a later epoch's batches hold rows that the first did not, as under augmentation."""
+        train = self._train
+        if self._transformed is None and all(self._ranks.gather(train.renewed and bool(pieces))):
+            sides = [contents.fingerprint(piece.data, piece.rows) for piece in pieces[:8]], train.noted
+            now, first = (torch.cat(self._everyones(side)).sum(1) for side in sides)
+            noted = min(len(first) / sum(self._ranks.gather(train.rows)), 1)
+            expected = 0.8 * noted * len(now)  # some rows are left over in each epoch
+            self._transformed = bool(torch.isin(now, first).sum() < expected - 3 * (expected * (1 - noted)) ** 0.5)
+        return bool(self._transformed)
+
+    def share(self, source: object) -> float:
+        """Return the share of a source's rows that have been found to be copies, if that is a leak."""
+        finding = self._findings.get(source) if isinstance(source, LoaderSamples) else None
+        return finding.share if finding and finding.leak else 0.0
 
     def settle(self) -> None:
         """Make the last comparison, and report any leak."""

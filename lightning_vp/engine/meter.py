@@ -11,14 +11,16 @@ from lightning_vp.engine.context import Context
 from lightning_vp.engine.history import History
 from lightning_vp.engine.moment import Moment
 from lightning_vp.engine.settings import Settings
+from lightning_vp.reporting.findings import Finding
 from lightning_vp.reporting.reading import Curve
 
 
 class Meter:
     """One diagnostic's work along one optimizer's updates. Only `measure` must be written.
 
-    An update calls `observe`, `count`, `measure`, `combine` and `conclude` in that order, and the end of the fit calls
-    `finish`, `plots` and `findings`. An error in any method switches the meter off on all processes.
+    An update calls `observe`, `count`, `measure`, `combine` and `conclude` in that order, and `findings` after a
+    measurement. The end of the fit calls `finish`, `findings` and `plots`. An error in any method switches the meter
+    off on all processes.
 
     Attributes:
         section: a key for its state beside the other meters' in a checkpoint, and not among them.
@@ -71,8 +73,8 @@ class Meter:
     def finish(self) -> None:
         """Report what was held back, at the end of the fit."""
 
-    def findings(self, curves: Mapping[str, Curve]) -> Iterable[tuple[int, str]]:
-        """Return sentences for the run card, each with a rank. The lowest rank comes first."""
+    def findings(self, curves: Mapping[str, Curve]) -> Iterable[Finding | tuple[int, str]]:
+        """Return verdicts, or (rank, sentence) pairs for the run card. It must make no probe and no reduction."""
         return ()
 
     def plots(self, curves: Mapping[str, Curve]) -> Iterable[tuple[str, Plot]]:

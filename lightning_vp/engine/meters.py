@@ -77,11 +77,11 @@ class Meters(Mapping[str, Meter]):
         for name, bound in self._having(method):
             self.attempt(name, partial(bound, *arguments), together)
 
-    def collect(self, method: str, curves: Mapping[str, Curve], together: bool = True) -> list[Any]:
+    def collect(self, method: str, curves: Mapping[str, Curve]) -> list[Any]:
         """Return all `findings` or all `plots`."""
         pairs: list[Any] = []
         for name, bound in self._having(method):
-            self.attempt(name, lambda: pairs.extend(contract.checked_pairs(bound(curves), method)), together)  # noqa: B023
+            self.attempt(name, lambda: pairs.extend(contract.checked_pairs(bound(curves), method)), False)  # noqa: B023
         return pairs
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from lightning_vp.engine.settings import Settings
 from lightning_vp.engine.state import FitState
 
 #: In seconds: the allowance, the plots, and the hooks on a batch without a measurement.
-_ALLOWANCE, _PLOTS, _IDLE = 2.7, 0.55, 0.22e-3
+_ALLOWANCE, _PLOTS, _IDLE = 2.7, 0.8, 0.22e-3
 #: What following every sample's losses adds to those hooks.
 _HISTORY = 0.1e-3
 #: The part of the budget that is kept for errors in the prices.

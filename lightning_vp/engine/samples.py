@@ -146,6 +146,11 @@ class Sample:
         return (source := self._source) is not None and not self._data.leaks.found(source)
 
     @property
+    def leaked(self) -> float:
+        """The share of its rows that are known to be copies of training rows."""
+        return self._data.leaks.share(self._source)
+
+    @property
     def full(self) -> bool:
         """Whether it is drawn from enough data. The training sample is gathered during an epoch."""
         train = self._data.train

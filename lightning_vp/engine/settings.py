@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning_vp.core import checks
 from lightning_vp.engine.needs import Needs
+from lightning_vp.reporting.findings import Finding
 from lightning_vp.reporting.tags import Tag
 
 
@@ -33,13 +34,15 @@ class Settings:
             several optimizers, a list of one for each. The default is the module's `per_sample_loss(batch)` if it has
             one, else what its `training_step` computes.
         seed: seeds the library's own random draws.
-        figures: draw the plots at the end of the fit. They are left out if any callback says False.
+        figures: draw the overview and the plots. They are left out if any callback says False.
 
     Attributes:
         needs: what it asks of the engine.
         tags: the families of tags that it logs.
         turn: its place within each phase, whatever its place in the Trainer's list.
-        run_card: the last fit's run card, in Markdown.
+        findings: the latest finding on each topic, the most serious first. All callbacks of a fit hold the same.
+        run_card: the latest run card, in Markdown.
+        folder: where the run's files are, for `read_run`. It is None without a logger.
     """
 
     needs = Needs()
@@ -74,6 +77,8 @@ class Settings:
         self.seed = checks.count("seed", seed, least=0)
         self.figures = checks.flag("figures", figures)
         self.run_card = ""
+        self.findings: dict[str, Finding] = {}
+        self.folder: str | None = None
 
     @property
     def at_rest(self) -> bool:

@@ -6,6 +6,7 @@ from lightning.pytorch import Trainer
 
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.engine.guard import Guard
+from lightning_vp.engine.health import Health
 from lightning_vp.engine.history import History
 from lightning_vp.engine.monitors import Monitors
 from lightning_vp.engine.needs import Needs
@@ -32,6 +33,7 @@ class FitState:
         step: the step of the update that is being prepared, or of the weights between updates.
         epoch: the epoch of the latest batch. At the end of a fit, the Trainer has counted past it.
         first_step: the step at which this fit began.
+        measured_at: the step of the latest measurement.
     """
 
     def __init__(self, trainer: Trainer, needs: Needs, catalogue: Catalogue) -> None:
@@ -41,8 +43,9 @@ class FitState:
         self.card = self.report.card
         self.guard = Guard(self.ranks, self.card, lambda: self.trained, lambda: self.stage.intact)
         self.history = History(trainer, self.ranks) if needs.history else None
-        self.phase = Phase.SET_UP
+        self.health, self.phase = Health(trainer), Phase.SET_UP
         self.step = self.first_step = self.epoch = 0
+        self.measured_at = -1
 
     def catch_up(self) -> None:
         """Wait for training's queued work, whose time a read on the host would otherwise be charged with."""

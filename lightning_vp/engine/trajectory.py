@@ -4,6 +4,7 @@ import enum
 import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -31,6 +32,7 @@ from lightning_vp.engine.probes import Probes
 from lightning_vp.engine.samples import Sample, Subsets
 from lightning_vp.engine.state import FitState
 from lightning_vp.probing.hessian import mean_product
+from lightning_vp.reporting.findings import Finding
 
 _UNPLANNED_UPDATES = 10_000
 #: Meters that observe every update rely on a replay this often.
@@ -81,7 +83,7 @@ class Trajectory:
         self._meters = Meters(state, self._diagnostics, self.probes)
         self._plan: Plan | None = None
         self._backlog = Backlog(trainer, optimizer, self._space)
-        self._quiet_until, self._last_step = 0.0, -1
+        self._quiet_until, self._last_step, self.steps_a_second = 0.0, -1, math.inf
         self._unreported: Moment | None = None
         for diagnostic in diagnostics:
             if diagnostic.needs.probe:
@@ -108,6 +110,7 @@ class Trajectory:
     def _make_meters(self, moment: Moment) -> Plan:
         state, trainer, diagnostics = self._state, self._state.trainer, self._diagnostics
         prices = prices_of(trainer, state.ranks, self._space, self.probes.work, self._data.form.items)
+        self.steps_a_second = prices.second
         subsets = Subsets(state, self._data, self.probes, prices)
         credit = partial(credit_for, state, prices, plots=all(x.figures for x in diagnostics.values()))
 
@@ -182,13 +185,15 @@ class Trajectory:
     def note_idle_update(self) -> None:
         """Account for an update of which nothing is needed."""
         if self._backlog.add(self._state.step):
-            self._clear_backlog()
+            self.clear_backlog()
 
-    def _clear_backlog(self) -> None:
+    def clear_backlog(self) -> None:
+        """Account for the idle updates so far."""
         if self._backlog:
             steps, rates, applied = self._backlog.drain()
             if self._noises:
                 self._noises.repeat(applied.sum())
+            self._state.health.note_gradients(steps, applied)
             self._meters.tell("count", steps, rates, applied, together=False)
 
     def _reads(self, step: int) -> bool:
@@ -203,7 +208,7 @@ class Trajectory:
         state = self._state
         if capture is None or self._plan is None or self._reads(state.step):
             state.catch_up()
-        self._clear_backlog()
+        self.clear_backlog()
         update, buffers = None, capture.buffers if capture else None
         if capture:
             update = gradients.pending_update(state.trainer, self._optimizer, self._space, capture, state.ranks)
@@ -232,6 +237,7 @@ class Trajectory:
                 self._meters.show("observe", moment, [n for n, x in self._meters.items() if x.observes_from <= step])
                 if self._state.needs.changes_training:
                     moment.skipped = any(self._state.ranks.gather(moment.skipped))
+            self._state.health.note_gradients([step], moment.applied)
             self._meters.tell("count", [step], [update.rates], moment.applied, together=False)
             due = {*self._plan.reach(step), *forced} if first else ()
             self._measure(moment, [name for name in due if update.batches or not self._diagnostics[name].needs.batches])
@@ -289,33 +295,41 @@ class Trajectory:
     def _report(self, moment: Moment) -> None:
         if moment.measured:
             self._state.catch_up()
+            self._state.measured_at = moment.step
             self._meters.show("conclude", moment)
         self._state.report.histograms(moment.step, {tag + self.suffix: x for tag, x in moment.histograms.items()})
         if moment.scalars:
             self._notes.log(moment.step, moment.scalars)
             self._state.report.log_overhead(moment.step)
 
-    def finish(self) -> None:
+    def finish(self, measure: bool = True) -> None:
         """Measure the final weights, and let each diagnostic report what it held back."""
-        assert self._plan is not None
-        self.measure_at_rest(self._plan.final())
+        if self._plan is None:
+            return
+        if measure:
+            self.measure_at_rest(self._plan.final())
         self._meters.tell("finish")
         self._notes.settle()
         self._notes.fact("Cadence" + self.suffix, self._plan.describe())
 
-    def findings(self) -> list[tuple[int, str]]:
-        """Return the meters' sentences, with their ranks."""
-        found = self._meters.collect("findings", self._state.report.curves(self.suffix))
-        return [(rank, f"Optimizer {self._index}: " * bool(self.suffix) + text) for rank, text in found]
+    def findings(self) -> list[Finding | tuple[int, str]]:
+        """Return the meters' findings, and their sentences with ranks."""
+        whose = f"Optimizer {self._index}: " * bool(self.suffix)
+        return [
+            replace(x, text=whose + x.text, brief=whose + (x.brief or x.text))
+            if isinstance(x, Finding)
+            else (x[0], whose + x[1])
+            for x in self._meters.collect("findings", self._state.report.curves(self.suffix))
+        ]
 
     def plots(self) -> Iterator[tuple[str, Plot]]:
         """Yield the meters' plots, by name."""
-        for name, plot in self._meters.collect("plots", self._state.report.curves(self.suffix), together=False):
+        for name, plot in self._meters.collect("plots", self._state.report.curves(self.suffix)):
             yield name + self.suffix, plot
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that a resumed fit needs, in plain containers and CPU tensors."""
-        self._clear_backlog()
+        self.clear_backlog()
         return {
             "parameters": list(self._space.names),
             "sigma": self._sigma,

@@ -118,6 +118,9 @@ def step_loss(module: LightningModule, batch: Any, batch_index: int, loss_fn: Lo
 class Passes:
     """The loss and its gradient as pure functions of the weights. A piece gets the same dropout masks in every pass.
 
+    Args:
+        seeds: of the random streams, for an update's own batches and for those of a sample.
+
     Attributes:
         lossless: the keys of the pieces for which the step returned None. Their loss is NaN.
         rows: how many it has run the step on.
@@ -126,10 +129,16 @@ class Passes:
     """
 
     def __init__(
-        self, subject: Subject, sandbox: Sandbox, recipe: Recipe, ranks: Ranks, seed: int, on_pass: Callable[[], None]
+        self,
+        subject: Subject,
+        sandbox: Sandbox,
+        recipe: Recipe,
+        ranks: Ranks,
+        seeds: tuple[int, int],
+        on_pass: Callable[[], None],
     ) -> None:
         self.space, self.sandbox, self.recipe, self.ranks = subject.space, sandbox, recipe, ranks
-        self._subject, self._seed, self._on_pass = subject, seed, on_pass
+        self._subject, self._seeds, self._on_pass = subject, seeds, on_pass
         self.lossless: set[object] = set()
         self.wary = False
         self.rows = 0
@@ -150,7 +159,7 @@ class Passes:
     def begin(self, piece: Piece, offset: Tensor | None = None, sign: float = 1.0) -> Any:
         """Rewind the sandbox to the weights W + sign·offset, and return a copy of the piece's batch on the device."""
         self._on_pass()
-        self.sandbox.rewind(seed_for(self._seed, piece.key, self.ranks.rank), offset, sign)
+        self.sandbox.rewind(seed_for(self._seeds[piece.index is None], piece.key, self.ranks.rank), offset, sign)
         return self.transferred(piece)
 
     def transferred(self, piece: Piece) -> Any:

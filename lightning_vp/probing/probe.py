@@ -61,7 +61,9 @@ class Probe:
             raise Withheld(str(verdict))
         mode: Mode = "train" if train else self.recipe.eval_mode
         with Sandbox.opened(self.subject, mode, earlier, dtype if self.recipe.widens else None) as sandbox:
-            yield Passes(self.subject, sandbox, self.recipe, self.ranks, seed_for(self._seed, step), self._on_pass)
+            # A sample's eval-mode loss draws the same numbers at every step, so that they cancel between two steps.
+            seeds = seed_for(self._seed, step), seed_for(self._seed, step * train)
+            yield Passes(self.subject, sandbox, self.recipe, self.ranks, seeds, self._on_pass)
 
     def calibrate(self, piece: Piece) -> None:
         """Learn the recipe from a training batch. Raises the step's own error if it cannot be run in eval mode."""

@@ -101,7 +101,7 @@ def keeps_order(dataset: Any, indices: Sequence[int], collate: Callable[[Any], A
         items = None if fetches_in_bulk(dataset) else [dataset[index] for index in chosen]
 
         def made(order: Sequence[int], seed: int) -> Any:
-            with borrowed_global_streams(seed, torch.device("cpu")):
+            with borrowed_global_streams(seed):
                 if items is None:
                     return collate(dataset.__getitems__([chosen[k] for k in order]))
                 return collate([batches.clone(items[k]) for k in order])

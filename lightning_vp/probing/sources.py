@@ -106,6 +106,7 @@ class TrainingBatches(Source):
         noted_all: whether those are a whole epoch's.
         rows: how many rows this process has had in the first epoch.
         complete: whether an epoch has been seen to its end.
+        renewed: whether the sample is from a later epoch than the one that was noted.
     """
 
     def __init__(self, form: BatchForm, ranks: Ranks, seed: int) -> None:
@@ -120,7 +121,7 @@ class TrainingBatches(Source):
         self._small: list[tuple[Any, int]] = []
         self._by_batch: list[Tensor] = []
         self.watching = self.noting = True
-        self.rows, self.noted_batches, self.noted_all, self.complete = 0, 0, False, False
+        self.rows, self.noted_batches, self.noted_all, self.complete, self.renewed = 0, 0, False, False, False
 
     @property
     def noted(self) -> list[Tensor]:
@@ -207,7 +208,8 @@ class TrainingBatches(Source):
     def end_epoch(self, again: bool, whole: bool) -> None:
         """Put the epoch's sample into use. With `again`, gather another in the next."""
         if self._filling is not None and self._filling.pieces:
-            self.version += self._filling is not self._reservoir
+            self.renewed = self._filling is not self._reservoir
+            self.version += self.renewed
             self.noted_all |= self.noting and whole
             self._reservoir, self._filling, self.complete, self.noting = self._filling, None, True, False
         if again and self.watching and self._filling is None:

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 from matplotlib.figure import Figure as Plot
+from torch import Tensor
 
+from lightning_vp.core.rate_function import RateFunction
 from lightning_vp.reporting import plotting
-from lightning_vp.reporting.findings import Gap
 from lightning_vp.reporting.plotting import Curves
 
 Plots = Iterator[tuple[str, Plot]]
@@ -38,6 +40,16 @@ _TERMS = {
     "penalty": "vp_penalty/{}",
 }
 _DASHES = ("-", "--", ":", "-.")
+
+
+@dataclass(frozen=True)
+class Gap:
+    """The per-sample losses of one measurement: the held-out ones as their rate function, and the training ones."""
+
+    step: int
+    rate: RateFunction
+    train: Tensor | None
+    batch_size: int
 
 
 def _either(curves: Curves, tag: str) -> str | None:

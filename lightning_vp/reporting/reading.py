@@ -1,11 +1,16 @@
-"""A finished run as plain Python data."""
+"""A run as plain Python data, whatever its logger was and whether or not it has ended."""
 
+import csv
+import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-SAMPLES_FILE = "samples.csv"
+from lightning_vp.reporting.findings import Finding
+
+#: The library's own folder within a run's, and the files in it.
+FOLDER, CARD_FILE, FINDINGS_FILE, SAMPLES_FILE = "lightning_vp", "run_card.md", "findings.json", "samples.csv"
 
 
 class Curve(NamedTuple):
@@ -20,47 +25,82 @@ def band_tags(tag: str) -> tuple[str, str]:
     return f"vp_bands/{tag.removeprefix('vp_')}/lower", f"vp_bands/{tag.removeprefix('vp_')}/upper"
 
 
+def scalars_file(first_step: int) -> str:
+    """Return the name of the file with the scalars of a fit that began or resumed at a step."""
+    return f"scalars_from_{first_step:09}.json"
+
+
 @dataclass(frozen=True)
 class Run:
-    """What one log folder holds.
+    """What one run's folder holds.
 
     Attributes:
-        scalars: every scalar, the user's included, by tag.
+        scalars: the library's scalars by tag, and the user's too if the logger was TensorBoard or CSV.
         texts: the latest Markdown under each text tag, such as `vp_run_card`.
         samples: the table of training samples by column, hardest first. It is empty if the run has none.
+        findings: the latest finding on each topic, the most serious first.
     """
 
     scalars: dict[str, Curve]
     texts: dict[str, str]
     samples: dict[str, list[Any]] = field(default_factory=dict)
+    findings: dict[str, Finding] = field(default_factory=dict)
+
+
+def _rows(path: Path) -> list[dict[str, str]]:
+    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines())) if path.exists() else []
 
 
 def _samples(path: Path) -> dict[str, list[Any]]:
-    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
-    kinds: dict[str, Any] = {"index": int, "visits": int, "verdict": str}
-    columns = zip(*(line.split(",") for line in lines if line), strict=True)
-    return {name: list(map(kinds.get(name, float), values)) for name, *values in columns}
+    rows, kinds = _rows(path), {"index": int, "visits": int, "verdict": str}
+    return {name: [kinds.get(name, float)(row[name]) for row in rows] for name in (rows[0] if rows else ())}
+
+
+def _is_a_run(folder: Path) -> bool:
+    return any(folder.glob("*tfevents*")) or (folder / FOLDER / FINDINGS_FILE).exists()
+
+
+def _run_folder(given: Path) -> Path:
+    """Return the run that a folder is, or whose files it holds, or the only one that a logger has saved under it."""
+    if _is_a_run(given) or (given / FINDINGS_FILE).exists():
+        return given if _is_a_run(given) else given.resolve().parent
+    children, saved = (sorted(filter(_is_a_run, given.glob(pattern))) for pattern in ("*/", "*/*/"))
+    if len(saved) == 1 and not children:
+        return saved[0]
+    runs = children or saved
+    hint = f"Pass one run's folder, such as {runs[-1]}." if runs else "Pass the folder that the fit printed at its end."
+    raise FileNotFoundError(f"{given} is not the folder of a run. {hint}")
 
 
 def read_run(log_dir: str | os.PathLike[str]) -> Run:
-    """Read the TensorBoard events in `log_dir`, such as `lightning_logs/version_0`.
+    """Read a run from its folder, such as `lightning_logs/version_0` or any callback's `folder`.
 
     Where a resumed run logged a step again, the later value is kept.
     """
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    if not any(Path(log_dir).glob("*tfevents*")):
-        runs = sorted({str(path.parent) for path in Path(log_dir).glob("*/*tfevents*")})
-        hint = f"Pass one run's folder, such as {runs[-1]}." if runs else "Pass a TensorBoard logger's `log_dir`."
-        raise FileNotFoundError(f"There is no TensorBoard event file in {log_dir}. {hint}")
-    events = EventAccumulator(str(log_dir), {"scalars": 0, "tensors": 0}, purge_orphaned_data=False).Reload()
-    scalars = {}
+    folder = _run_folder(Path(log_dir))
+    points: dict[str, dict[int, float]] = {}
+    for row in _rows(folder / "metrics.csv"):
+        for tag, value in row.items():
+            if value and row.get("step") and tag != "step" and value[-1] in "0123456789":
+                points.setdefault(tag, {})[int(row["step"])] = float(value)
+    for path in sorted((folder / FOLDER).glob("scalars_from_*.json")):
+        for tag, curve in json.loads(path.read_bytes()).items():
+            points.setdefault(tag, {}).update(zip(*curve, strict=True))
+    events = EventAccumulator(str(folder), {"scalars": 0, "tensors": 0}, purge_orphaned_data=False).Reload()
     for tag in events.Tags()["scalars"]:
-        points = dict(sorted({event.step: event.value for event in events.Scalars(tag)}.items()))
-        scalars[tag] = Curve(list(points), list(points.values()))
+        points[tag] = {event.step: event.value for event in events.Scalars(tag)}
     texts = {
         tag.removesuffix("/text_summary"): events.Tensors(tag)[-1].tensor_proto.string_val[0].decode()
         for tag in events.Tags()["tensors"]
         if tag.endswith("/text_summary")
     }
-    return Run(scalars, texts, _samples(Path(log_dir, "lightning_vp", SAMPLES_FILE)))
+    path = folder / FOLDER / FINDINGS_FILE
+    found = json.loads(path.read_bytes()) if path.exists() else {"findings": [], "texts": {}}
+    return Run(
+        {tag: Curve(steps := sorted(values), [values[step] for step in steps]) for tag, values in points.items()},
+        texts | found["texts"],
+        _samples(folder / FOLDER / SAMPLES_FILE),
+        {fields["topic"]: Finding(**fields) for fields in found["findings"]},
+    )

@@ -1,28 +1,39 @@
 """Everything that one fit shows its user."""
 
+import dataclasses
 import io
+import json
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import fsspec
 from lightning.pytorch import Trainer
 from matplotlib.figure import Figure as Plot
 from torch import Tensor
 
+from lightning_vp.reporting import folders
 from lightning_vp.reporting.clock import Clock
+from lightning_vp.reporting.findings import Finding, by_topic
 from lightning_vp.reporting.layout import layout_for
+from lightning_vp.reporting.overview import NAME, overview
 from lightning_vp.reporting.progress import Progress
-from lightning_vp.reporting.reading import Curve
+from lightning_vp.reporting.reading import CARD_FILE, FINDINGS_FILE, Curve, scalars_file
 from lightning_vp.reporting.run_card import RunCard
 from lightning_vp.reporting.tags import OVERHEAD, Catalogue
 from lightning_vp.reporting.writer import Scalar, Writer, is_board
 
+#: The printed summary has a line for so many findings, and one more.
+_PRINTED = 5
+
 
 class Report:
-    """The scalars, layout, histograms, plots and run card of one fit.
+    """The scalars, layout, histograms, plots, findings and run card of one fit.
 
     Attributes:
-        summary: the short run card, once the fit has ended.
+        findings: the latest, the most serious first.
+        remarks: sentences on the other figures, for the run card.
+        samples: the latest table of training samples, by column.
+        summary: what is printed once the fit has ended.
     """
 
     def __init__(self, trainer: Trainer, catalogue: Catalogue) -> None:
@@ -30,8 +41,12 @@ class Report:
         self.writer = Writer(trainer, catalogue)
         self.card = RunCard(speaks=trainer.is_global_zero)
         self.progress, self.clock = Progress(trainer), Clock()
-        self.summary = ""
+        self.findings: Sequence[Finding] = ()
+        self.remarks: Sequence[str] = ()
+        self.samples: Mapping[str, Any] = {}
+        self.summary, self.first_step = "", 0
         self._layout: tuple[int, Any] = 0, None
+        self._texts: dict[str, str] = {}
 
     def curves(self, suffix: str) -> dict[str, Curve]:
         """Return the curves of the optimizer whose tags end in `suffix`, without it."""
@@ -41,10 +56,6 @@ class Report:
         """Log the library's share of the wall time so far."""
         if not self.clock.final:
             self.log(step, {OVERHEAD.pattern: self.clock.fraction})
-
-    def begin(self, step: int) -> None:
-        """Write the settings, so that a run that is still going, or is killed, has its card."""
-        self.writer.text("vp_run_card", self.card.markdown([]), step)
 
     def log(self, step: int, scalars: Mapping[str, Scalar]) -> None:
         """Log scalars, and give any new ones their charts."""
@@ -61,41 +72,62 @@ class Report:
             if values is not None:
                 self.writer.histogram(tag, values, step)
 
-    def _folders(self, boards: bool = False) -> list[str]:
-        """Return where files go for the loggers that have a folder. TensorBoard's count only with `boards`."""
-        others = [x for x in self._trainer.loggers if boards or not is_board(x)] * self._trainer.is_global_zero
-        return [f"{folder}/lightning_vp" for logger in others if (folder := logger.log_dir or logger.save_dir)]
+    @property
+    def _outlets(self) -> list[tuple[Any, str]]:
+        """Each logger with its folder, on the process that writes."""
+        loggers = self._trainer.loggers if self._trainer.is_global_zero else []
+        return [(logger, folder) for logger in loggers if (folder := folders.folder_of(self._trainer, logger))]
 
-    def _save(self, name: str, content: bytes, boards: bool = False) -> None:
-        for folder in self._folders(boards):
-            with fsspec.open(f"{folder}/{name}", "wb", expand=False) as file:
-                file.write(content)
+    @property
+    def folder(self) -> str | None:
+        """Where the first logger's files are."""
+        return next((folder for _, folder in self._outlets), None)
 
     def save(self, name: str, content: Callable[[], bytes]) -> None:
-        """Write a file for every logger that has a folder."""
-        if self._folders(boards=True):
-            self._save(name, content(), boards=True)
+        """Write a file for every logger. `content` is called only if there is one."""
+        data = content() if self._outlets else b""
+        for _, folder in self._outlets:
+            folders.write(folder, name, data)
 
-    def draw(self, step: int, plots: Iterable[tuple[str, Plot]]) -> None:
-        """Draw plots, given by name, if there is anywhere to put them."""
-        if not (self.writer.boards() or self._folders()):
+    def text(self, tag: str, markdown: str, step: int) -> None:
+        """Give Markdown to every logger that takes it."""
+        self._texts[tag] = markdown
+        for logger, _ in self._outlets:
+            folders.send_text(logger, tag, markdown, step)
+
+    def draw(self, step: int, suffix: str, plots: Iterable[tuple[str, Plot]] = ()) -> None:
+        """Draw the overview of the optimizer whose tags end in `suffix`, and other plots, given by name."""
+        if not self._outlets:
             return
         from matplotlib.backends.backend_agg import FigureCanvasAgg
-        from tensorboard.compat.proto.summary_pb2 import Summary
 
-        for name, plot in plots:
-            canvas, png = FigureCanvasAgg(plot), io.BytesIO()
-            canvas.print_png(png, pil_kwargs={"compress_level": 1})
-            width, height = canvas.get_width_height()
-            image = Summary.Image(width=width, height=height, colorspace=4, encoded_image_string=png.getvalue())
-            for board in self.writer.boards():
-                board.file_writer.add_summary(
-                    Summary(value=[Summary.Value(tag=f"vp_figures/{name}", image=image)]), step
-                )
-            self._save(f"{name.replace('/', '_')}.png", png.getvalue())
+        first = overview(self.curves(suffix), list(by_topic(self.findings).values())[:_PRINTED], self.samples, step)
+        for name, plot in [(NAME, first), *plots]:
+            FigureCanvasAgg(plot).print_png(png := io.BytesIO(), pil_kwargs={"compress_level": 1})
+            for logger, folder in self._outlets:
+                folders.send_image(logger, name, png.getvalue(), step)
+                if name == NAME or not is_board(logger):
+                    folders.write(
+                        folder, f"{'overview' if name == NAME else name.replace('/', '_')}.png", png.getvalue()
+                    )
 
-    def finish(self, step: int, found: Sequence[str]) -> str:
-        """Write the final run card, and return it."""
+    def write(self, step: int, status: str) -> str:
+        """Write the run card and all that `read_run` needs, and return the card."""
+        self.card.facts["Cost"] = f"{self.clock.fraction:.1%} of the wall time"
+        card = self.card.markdown(f"Findings at step {step:,}, {status}", [x.text for x in self.findings], self.remarks)
+        self.text("vp_run_card", card, step)
+        self.save(CARD_FILE, card.encode)
+        found = {"findings": list(map(dataclasses.asdict, by_topic(self.findings).values())), "texts": self._texts}
+        self.save(FINDINGS_FILE, lambda: json.dumps(found, indent=1).encode())
+        for logger, folder in self._outlets:
+            if is_board(logger):
+                logger.experiment.flush()
+            else:
+                folders.write(folder, scalars_file(self.first_step), json.dumps(self.writer.curves).encode())
+        return card
+
+    def finish(self, step: int, status: str) -> str:
+        """Write the last run card and return it, and make the summary."""
         overhead, omitted = self.clock.fraction, self.writer.omitted
         self.log(step, {OVERHEAD.pattern: overhead})
         if omitted:
@@ -103,11 +135,7 @@ class Report:
             self.card.omit(
                 f"Values that were not finite are left out of {len(omitted)} tags, most of all {named}.", None
             )
-        self.card.facts["Cost"] = f"{overhead:.1%} of the wall time"
-        card = self.card.markdown(found)
-        self.writer.text("vp_run_card", card, step)
-        self._save("run_card.md", card.encode())
-        closing = f"The diagnostics took {overhead:.1%} of the time. The run card has the settings"
-        closing += " and what was left out." if self.card.omissions else "."
-        self.summary = "\n  ".join(["lightning_vp:", *found, closing])
-        return card
+        where = "any callback's `run_card`" if self.folder is None else self.folder.removeprefix(os.getcwd() + os.sep)
+        lines = [finding.brief or finding.text for finding in by_topic(self.findings).values()][:_PRINTED]
+        self.summary = "\n  ".join([f"lightning_vp took {overhead:.0%} of the time. Details: {where}", *lines])
+        return self.write(step, status)

@@ -80,7 +80,7 @@ class Writer:
                 curve = self.curves.setdefault(tag, Curve([], []))
                 curve.steps.append(step)
                 curve.values.append(value)
-            elif scalars.get(tag, value) is not None:
+            elif scalars.get(tag, value) is not None and not tag.startswith("vp_bands/"):
                 self.omitted[tag] += 1
         if fresh and self._trainer.is_global_zero:
             for logger in self._trainer.loggers:
@@ -95,8 +95,3 @@ class Writer:
             (low, high, total, squares), counts = summary.tolist(), _bin_counts(values)
             edges = [low + (high - low) * (k + 1) / _BINS for k in range(_BINS)]
             board.add_histogram_raw(tag, low, high, len(values), total, squares, edges, counts, step)
-
-    def text(self, tag: str, markdown: str, step: int) -> None:
-        """Write to TensorBoard's Text tab."""
-        for board in self.boards():
-            board.add_text(tag, markdown, step)

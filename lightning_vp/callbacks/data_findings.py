@@ -1,0 +1,115 @@
+"""The verdicts on the held-out set, the batches and the single samples. What was not tested is not cleared."""
+
+import math
+from collections.abc import Callable, Mapping
+from statistics import NormalDist
+
+import torch
+
+from lightning_vp.callbacks.pipeline_check import PipelineCheck
+from lightning_vp.callbacks.sample_table import MEMORISED, Ranking
+from lightning_vp.reporting.findings import ALARM, CLEAR, NOTICE, OPEN, Finding
+from lightning_vp.reporting.reading import Curve
+
+#: Fewer batches than this clear nothing.
+_FEWEST_BATCHES = 50
+_NAMED = 5
+
+
+def heldout(size: int, leaked: float, absent: bool, pipelines: PipelineCheck, remedied: bool) -> Finding:
+    """Say whether the held-out data can be trusted.
+
+    Args:
+        size: the samples that were last scored.
+        leaked: the share of them that are copies of training samples.
+        remedied: whether `train_data` stands in for the training batches.
+    """
+    if leaked:
+        brief = (
+            f"The held-out data has leaked: {leaked:.0%} of its rows or more are training rows. Split the data again."
+        )
+        text = f"{brief} Until then your validation scores are too good, and memorisation cannot be measured."
+        return Finding("heldout", "leaked", text, brief, ALARM, {"share": leaked})
+    if absent or not size:
+        brief = "There is no held-out data. Give the fit a validation loader, or pass `heldout=`."
+        if not absent:
+            brief = "No held-out data has been scored. See what the run card says was left out."
+        return Finding("heldout", "absent", f"{brief} Without it there is no gap to measure.", brief, OPEN - 1)
+    if pipelines.differ:
+        brief = f"The held-out data differs: {pipelines.difference}."
+        advice = "The gap uses your `train_data`." if remedied and pipelines.harder == "training" else pipelines.remedy
+        return Finding("heldout", "differs", f"{brief} {pipelines.evidence} {advice}", brief, NOTICE + 2)
+    brief = f"The held-out data looks sound: its {size:,} sampled rows are no copies of training rows"
+    alike = "The budget did not pay for the test" if pipelines.unpaid else "Nothing so far speaks against the view"
+    text = f"{brief}. {alike} that it scores like unseen training data. Copies that augmentation changes are not found."
+    return Finding("heldout", "ok", text, f"{brief}.", CLEAR + 3)
+
+
+def _beyond_chance(count: int, tested: int, level: float, least_log10_p: float, ratio: float) -> bool:
+    """Say whether too many batches fell below `level`, or one fell far too low, for clean data.
+
+    Chance is taken at its most: twice the nominal rate, on a held-out sample that is as easy as 1 in 40.
+    """
+    normal = NormalDist()
+    chance = 2 * tested * normal.cdf(normal.inv_cdf(level) * math.sqrt(1 + ratio) + 1.96 * math.sqrt(ratio))
+    poisson_tail = torch.special.gammainc(*torch.tensor([count, chance], dtype=torch.float64))
+    return bool(poisson_tail < 0.01) or least_log10_p + math.log10(tested) < -4
+
+
+def untested_batches(reason: str) -> Finding:
+    """Return the finding that the batches are not cleared."""
+    return Finding("batches", "unclear", f"The batches are not cleared: {reason}.", rank=CLEAR + 4)
+
+
+def batches(
+    curves: Mapping[str, Curve], omitted: Callable[[str], int], ratio: float, watched: int, threshold: float | None
+) -> Finding:
+    """Say whether batches had an abnormally high loss: of all `watched` ones, or else of those that were measured.
+
+    Args:
+        ratio: the size of a batch over that of the held-out sample.
+    """
+    total = curves["vp_watch/count"].values[-1] if threshold and "vp_watch/count" in curves else None
+    tag = "vp_abnormality/log10_p/high" if total is None else "vp_watch/log10_p"
+    # A p-value is left out of its curve when the loss is not finite, or above every held-out loss.
+    log10_ps = [*curves.get(tag, Curve([], [])).values, *[-math.inf] * omitted(tag)]
+    if total is not None and threshold:
+        count, tested, level, kind = int(total), watched, threshold, "batches"
+        advice = "Look at `abnormal_batches`, or the vp_watch text"
+    else:
+        count, tested, level, kind = sum(x < -3 for x in log10_ps), len(log10_ps), 1e-3, "measured batches"
+        advice = "Pass `watch=True` to test every batch"
+    evidence = f"{count:,} of {tested:,} {kind} had an abnormally high loss"
+    chance = f"At p < {level:g}, chance alone gives about {tested * level:.2g}."
+    if count and _beyond_chance(count, tested, level, min(log10_ps, default=0), ratio):
+        brief = f"Some batches are abnormal: {evidence}. {advice}."
+        return Finding("batches", "abnormal", f"{brief} {chance}", brief, ALARM + 2, {"count": count, "tested": tested})
+    if total is None or tested < _FEWEST_BATCHES:
+        return untested_batches(f"only {tested:,} were tested. {advice if total is None else 'Train on'}")
+    brief = f"No batch stands out beyond chance: {evidence}."
+    text = f"{brief} {chance} This says nothing of wrong labels that are scattered over all batches: see the samples."
+    return Finding("batches", "none", text, brief, CLEAR + 1, {"count": count, "tested": tested})
+
+
+def samples(ranking: Ranking) -> Finding:
+    """Name the training samples that stand out."""
+    if not ranking.columns:
+        brief = "There is no table of samples. The run card says why."
+        return Finding("samples", "unclear", f"There is no table of samples: {ranking.obstacle}.", brief, CLEAR + 5)
+    found, total = ranking.indices(), len(ranking.columns["index"])
+    first = ", ".join(map(str, (found or ranking.columns["index"].tolist())[:_NAMED]))
+    if found:
+        memorised = len(ranking.indices(MEMORISED))
+        brief = (
+            f"{len(found):,} of {total:,} training samples stand out. Check their labels, from the hardest: {first}."
+        )
+        text = (
+            f"{brief} Their losses stayed far above the others' for much of the fit. The model then memorised "
+            f"{memorised:,} of them, and never learnt {len(found) - memorised:,}. They may be hard, and not wrong."
+        )
+        return Finding("samples", "suspect", text, brief, NOTICE + 1, {"count": len(found), "memorised": memorised})
+    if ranking.judged < total / 2:
+        text = f"The training samples were seen too few times to judge. The hardest so far are {first}."
+        return Finding("samples", "unclear", text, rank=OPEN + 1)
+    brief = f"None of {ranking.judged:,} training samples stands out. The hardest are {first}."
+    return Finding("samples", "none", f"{brief} Look at those first if you doubt the labels.", brief, CLEAR + 1)
