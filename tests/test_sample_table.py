@@ -253,6 +253,12 @@ REFUSED = {
     "reordered in training only": (lambda: (ShufflesInTraining(),), "rows of the step"),
     "sorted by a hook": (lambda: (SortsOnTransfer(), DataLoader(numbered(), 16)), "transfer hooks"),
     "sorted by collate_fn": (loading(lambda data: data, collate_fn=sorting), "rows of a batch"),
+    "sorted, except in the first batch": (
+        loading(
+            lambda data: data, collate_fn=lambda x: default_collate(sorted(x, key=lambda item: item[3] // 16 * item[1]))
+        ),
+        "rows of a batch",
+    ),
     "doubled by collate_fn": (
         loading(lambda data: data, collate_fn=lambda x: default_collate(x * 2)),
         "rows of a batch",

@@ -188,10 +188,8 @@ class History:
         self._read, self._unread = self._read + bool(terms), self._unread + (not terms)
         if terms:
             if self._read == 1:
-                self.kinds, self.classifies = (
-                    {x.kind for x in terms},
-                    all(x.classifies(len(self._indices)) for x in terms),
-                )
+                self.kinds = {term.kind for term in terms}
+                self.classifies = all(term.classifies(len(self._indices)) for term in terms)
             if self._kept is not None:
                 self._look(terms, len(self._indices))
             self._backlog.append((self._time, self._indices, terms := [x.kept(len(self._indices)) for x in terms]))
@@ -219,21 +217,16 @@ class History:
 
     def consult(self, moment: Moment, probe: Probe) -> None:
         """Let the probe speak, if the targets have not settled the rows' order. All ranks call it."""
-        if (
-            self._probes >= _TRIES
-            or not probe.recipe.settled
-            or not probe.recipe.method
-            or probe.refusal
-            or probe.doubt
-        ):
+        method = probe.recipe.method
+        if self._probes >= _TRIES or not (probe.recipe.settled and method) or probe.refusal or probe.doubt:
             return
         order = "time-major" if self._time_major else "batch-major"
-        self._proven |= self._support > 0 and probe.recipe.method == order
+        self._proven |= self._support > 0 and method == order
         settled = self._obstacle or (self._freedom >= 30 if self._handed else self._proven)
         self._probes = _TRIES if all(self._ranks.gather(bool(settled))) else self._probes + 1
         if self._probes < _TRIES:
             pieces = moment.pending().batches
-            scores, piece, self._method = moment.scores(probe, pieces), pieces[-1], probe.recipe.method
+            scores, piece, self._method = moment.scores(probe, pieces), pieces[-1], method
             if scores.samples is not None and scores.pieces and scores.pieces[-1] is piece:
                 self._probed = scores.samples[-piece.total :].split(list(piece.sizes))[self._ranks.rank]
 

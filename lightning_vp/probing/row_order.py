@@ -4,6 +4,7 @@ import math
 import random
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -89,16 +90,19 @@ def _displacement(first: Any, second: Any, order: list[int]) -> float:
             a, b = (x[:_MOST_ROWS, :: x.shape[1] // _MOST_COLUMNS + 1] for x in (a[order], b))
             apart = ((a[:, None].float() - b).square() if a.is_floating_point() else a[:, None] != b).float().mean(2)
             shares.append((apart.diagonal().mean() / apart.mean()).nan_to_num(1.0).item())
-    return min(shares, default=1.0)
+    return min(shares, default=math.nan)
 
 
 def keeps_order(dataset: Any, indices: Sequence[int], collate: Callable[[Any], Any]) -> bool:
-    """Say whether each row that `collate` makes is mainly the item in that place. All runs in a forked process."""
+    """Say whether each row that `collate` makes is mainly the item in that place. All runs in a forked process.
 
-    def produce() -> Iterator[bool]:
-        draws, shares = random.Random(0), list[float]()
-        chosen = [*indices, *draws.choices(range(len(dataset)), k=_FEWEST_ITEMS - len(indices))]
-        items = None if fetches_in_bulk(dataset) else [dataset[index] for index in chosen]
+    It tries items at random, since a sampler may group those that no sorting would move. If they give no batch with a
+    row for each, it tries those at `indices`.
+    """
+    draws = random.Random(0)
+
+    def displacement(chosen: Sequence[int]) -> float:
+        items, shares = None if fetches_in_bulk(dataset) else [dataset[index] for index in chosen], list[float]()
 
         def made(order: Sequence[int], seed: int) -> Any:
             with borrowed_global_streams(seed, torch.device("cpu")):
@@ -109,6 +113,12 @@ def keeps_order(dataset: Any, indices: Sequence[int], collate: Callable[[Any], A
         while len(shares) < (_TRIALS if any(shares) else 2):
             order, seed = draws.sample(range(len(chosen)), len(chosen)), len(shares)
             shares.append(_displacement(made(range(len(chosen)), seed), made(order, seed), order))
-        yield sum(shares) < _MIXED * len(shares)
+        return sum(shares) / len(shares)
+
+    def produce() -> Iterator[bool]:
+        count, share = max(len(indices), _FEWEST_ITEMS), math.nan
+        with suppress(Exception):
+            share = displacement(draws.choices(range(len(dataset)), k=count))
+        yield (displacement(indices) if math.isnan(share) else share) < _MIXED
 
     return all(isolated(produce))
