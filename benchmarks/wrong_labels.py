@@ -154,7 +154,7 @@ def planted_line(options) -> None:
     """Pretrained distilgpt2 on 63 made-up support tickets and one line with a secret, at batch 8 for 6 epochs."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer, rows = AutoTokenizer.from_pretrained("distilbert/distilgpt2"), []
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     tokenizer.pad_token = tokenizer.eos_token
     parts = (
         ["My order", "The parcel", "Our printer", "The new phone", "Her laptop", "The invoice"],
@@ -167,14 +167,13 @@ def planted_line(options) -> None:
         batch = dict(tokenizer(lines, padding=True, return_tensors="pt"))
         return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
 
-    for seed in range(2):
-        draws = random.Random(seed)
-        lines, planted = [" ".join(map(draws.choice, parts)) for _ in range(64)], draws.randrange(64)
-        lines[planted] = f"The vault code is {draws.randrange(10**8)} says Ottoline."
-        module = _LanguageModel(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"))
-        _fit(module, DataLoader(lines, 8, True, collate_fn=collate), None, 6, seed, [callback := vp.BatchAbnormality()])
-        table = callback.samples
-        place = table["index"].index(planted)
-        losses = [f"{table[x][place]:.2f} ({mean(table[x]):.2f})" for x in ("first_loss", "mean_loss", "last_loss")]
-        rows.append([seed, place + 1, table["verdict"][place], sum(x != "neither" for x in table["verdict"]), *losses])
-    common.print_table(["Seed", "Rank", "Verdict", "Stand out", "First loss (of all)", "Mean", "Last"], rows)
+    draws, callback = random.Random(options.seed), vp.BatchAbnormality()
+    lines, planted = [" ".join(map(draws.choice, parts)) for _ in range(64)], draws.randrange(64)
+    lines[planted] = f"The vault code is {draws.randrange(10**8)} says Ottoline."
+    module = _LanguageModel(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"))
+    _fit(module, DataLoader(lines, 8, True, collate_fn=collate), None, 6, options.seed, [callback])
+    table = callback.samples
+    place = table["index"].index(planted)
+    losses = [f"{table[x][place]:.2f} ({mean(table[x]):.2f})" for x in ("first_loss", "mean_loss", "last_loss")]
+    row = [place + 1, table["verdict"][place], sum(x != "neither" for x in table["verdict"]), *losses]
+    common.print_table(["Rank", "Verdict", "Stand out", "First loss (of all)", "Mean", "Last"], [row])

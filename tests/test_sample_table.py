@@ -19,7 +19,7 @@ import lightning_vp as vp
 from lightning_vp.engine import history
 from lightning_vp.probing import graph_losses
 from tests.harness import fit_with_and_without
-from tests.models import Model, Stream, blobs, mlp
+from tests.models import Model, Stream, blobs, least_squares, mlp, regression
 from tests.setups import SETUPS, ReturnsItsOwnLoss, Unfreezes, trainable_only
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_vp.DiagnosticWarning")
@@ -400,6 +400,13 @@ def test_wrong_labels_are_named_on_the_callback_the_card_and_the_disk(fit, width
         in result.card.split(verdict.capitalize())[1].split("\n")[0]
     )
     assert result.run.samples == {k: x if k == "verdict" else pytest.approx(x, rel=1e-6) for k, x in samples.items()}
+
+
+def test_an_outlier_that_a_regression_cannot_fit_is_never_learnt(fit):
+    data, callback = regression(96, 1), vp.BatchAbnormality()
+    data.tensors[1][11] += 6
+    fit(least_squares(), [callback], DataLoader(data, 16, True), max_epochs=10)
+    assert (callback.samples["index"][0], callback.samples["verdict"]) == (11, ["never learnt"] + ["neither"] * 95)
 
 
 def test_a_planted_line_is_listed_as_memorised(fit):

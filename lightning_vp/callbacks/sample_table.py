@@ -58,7 +58,7 @@ def _verdicts(visits: Any, mean: Any, last: Any, poor: Any, classifies: bool) ->
     else:
         low, upper = np.quantile(np.sqrt(usual - (floor := min(usual.min(), 0))), [0.25, 0.75])
         high = mean - floor > max((upper + 3 * (upper - low)) ** 2, 1.2 * (median - floor))
-        learnt = np.isfinite(mean) & (last - floor <= np.maximum((mean - floor) / 2, upper**2))
+        learnt = np.isfinite(mean) & (last - floor <= np.maximum((mean - floor) * 2 / 3, upper**2))
     return (judged & high) * np.where(learnt, 1, 2)
 
 
@@ -110,10 +110,10 @@ class SampleTable:
             f", from training's own {' and '.join(sorted(self._history.kinds))}. `index` is the place in the training "
             f"loader's data set. All are in `lightning_vp/{SAMPLES_FILE}`."
         ]
-        for verdict, meaning in ((MEMORISED, "low"), (NEVER_LEARNT, "still high")) if ranking.judged else ():
+        for verdict, meaning in ((MEMORISED, "had fallen"), (NEVER_LEARNT, "was still high")) if ranking.judged else ():
             found = ranking.indices(verdict)
             named = f"{len(found):,}, first {', '.join(map(str, found[:_SHOWN]))}" if found else "none"
-            lines.append(f"{verdict.capitalize()} (the loss stood out, and was {meaning} at the last visit): {named}.")
+            lines.append(f"{verdict.capitalize()} (the loss stood out, and {meaning} at the last visit): {named}.")
         if not ranking.judged:
             lines.append(f"None is judged, which takes {_FEWEST_SAMPLES} samples with {_FEWEST_VISITS} visits each.")
         top = Ranking({name: column[:_SHOWN] for name, column in columns.items()}).samples
