@@ -171,8 +171,9 @@ class Fit:
             self._capture.step.ended(output)
 
     def before_backward(self, loss: Tensor) -> None:
-        """Keep the loss that training computed."""
-        if self._capture and self.demand is not Demand.NOTHING:
+        """Keep the loss that training computed, and each sample's."""
+        needs = self.state.needs
+        if self._capture and (needs.training_loss or (needs.halfway and self._trainer.accumulate_grad_batches > 1)):
             self._capture.losses.append(loss.detach())
         if self._capture and self.state.history:
             with self.state.report.clock:

@@ -194,7 +194,7 @@ class History:
                 self._look(terms, len(self._indices))
             self._backlog.append((self._time, self._indices, terms := [x.kept(len(self._indices)) for x in terms]))
             self._numbers += terms[0].output.numel()
-            if len(self._backlog) >= _BATCHES or self._numbers > _NUMBERS:
+            if len(self._backlog) >= _BATCHES or self._numbers > _NUMBERS or (self._proven and self._kept is not None):
                 self._drain()
 
     def _look(self, terms: list[Term], rows: int) -> None:
@@ -223,8 +223,8 @@ class History:
         order = "time-major" if self._time_major else "batch-major"
         self._proven |= self._support > 0 and method == order
         settled = self._obstacle or (self._freedom >= 30 if self._handed else self._proven)
-        self._probes = _TRIES if all(self._ranks.gather(bool(settled))) else self._probes + 1
-        if self._probes < _TRIES:
+        if any(self._ranks.gather(bool(self._read) and not settled)):
+            self._probes += 1
             pieces = moment.pending().batches
             scores, piece, self._method = moment.scores(probe, pieces), pieces[-1], method
             if scores.samples is not None and scores.pieces and scores.pieces[-1] is piece:
