@@ -2,8 +2,8 @@
 
 import ctypes
 import functools
-import queue
 import os
+import queue
 import random
 import signal
 import sys
