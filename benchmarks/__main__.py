@@ -36,6 +36,8 @@ CALIBRATION = {
     "pipelines": "detection.pipelines",
     "labels": "detection.wrong_labels",
     "verdicts": "verdicts.table",
+    "scattered": "wrong_labels.scattered",
+    "planted": "wrong_labels.planted",
     "screening": "skipping.missed_skips",
 }
 ALL = SPEED | CALIBRATION | {"large": "large.half_precision"}

@@ -1,10 +1,10 @@
-"""Train a small CNN on scikit-learn's digits with the diagnostics on. Then: `tensorboard --logdir lightning_logs`."""
+"""Train a small CNN on scikit-learn's digits, with a few wrong labels planted. The diagnostics find them."""
 
 import lightning as L
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, random_split
+from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_vp as vp
 
@@ -14,15 +14,7 @@ class Classifier(L.LightningModule):
 
     def __init__(self) -> None:
         super().__init__()
-        self.net = nn.Sequential(
-            nn.Conv2d(1, 16, 3, padding=1),
-            nn.ReLU(),
-            nn.Conv2d(16, 32, 3, padding=1),
-            nn.ReLU(),
-            nn.MaxPool2d(2),
-            nn.Flatten(),
-            nn.Linear(32 * 4 * 4, 10),
-        )
+        self.net = nn.Sequential(nn.Conv2d(1, 16, 3, padding=1), nn.GELU(), nn.Flatten(), nn.Linear(16 * 8 * 8, 10))
 
     def training_step(self, batch, batch_idx):
         images, labels = batch
@@ -35,18 +27,25 @@ class Classifier(L.LightningModule):
         self.log("val_accuracy", (self.net(images).argmax(1) == labels).float().mean())
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
+        optimizer = torch.optim.AdamW(self.parameters(), lr=1e-2)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, self.trainer.estimated_stepping_batches)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
 def main() -> None:
     L.seed_everything(0)
     digits = load_digits()
-    images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16
-    # A small training set, so that there is memorisation to see.
-    train, validation = random_split(TensorDataset(images, torch.tensor(digits.target)), [512, len(images) - 512])
+    order = torch.randperm(len(digits.target))
+    images = torch.tensor(digits.images, dtype=torch.float32)[order, None] / 16
+    labels = torch.tensor(digits.target)[order]
+    planted = [111, 222, 333, 444, 555]
+    labels[planted] = (labels[planted] + 5) % 10
+    train = DataLoader(TensorDataset(images[:640], labels[:640]), batch_size=32, shuffle=True)
+    validation = DataLoader(TensorDataset(images[640:], labels[640:]), batch_size=256)
 
-    trainer = L.Trainer(accelerator="auto", max_steps=3000, check_val_every_n_epoch=10, callbacks=vp.diagnostics())
-    trainer.fit(Classifier(), DataLoader(train, batch_size=64, shuffle=True), DataLoader(validation, batch_size=256))
+    trainer = L.Trainer(accelerator="auto", devices=1, max_epochs=50, callbacks=vp.diagnostics())
+    trainer.fit(Classifier(), train, validation)
+    print(f"The wrong labels were planted at {planted}. To see the curves: tensorboard --logdir lightning_logs")
 
 
 if __name__ == "__main__":
