@@ -37,7 +37,7 @@ CALIBRATION = {
     "labels": "detection.wrong_labels",
     "verdicts": "verdicts.table",
     "scattered": "wrong_labels.scattered",
-    "planted": "wrong_labels.planted",
+    "planted": "wrong_labels.planted_line",
     "screening": "skipping.missed_skips",
 }
 ALL = SPEED | CALIBRATION | {"large": "large.half_precision"}

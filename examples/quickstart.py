@@ -27,8 +27,8 @@ class Classifier(L.LightningModule):
         self.log("val_accuracy", (self.net(images).argmax(1) == labels).float().mean())
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), lr=1e-2)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, self.trainer.estimated_stepping_batches)
+        optimizer = torch.optim.AdamW(self.parameters(), lr=2e-2)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.estimated_stepping_batches)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
@@ -43,7 +43,7 @@ def main() -> None:
     train = DataLoader(TensorDataset(images[:640], labels[:640]), batch_size=32, shuffle=True)
     validation = DataLoader(TensorDataset(images[640:], labels[640:]), batch_size=256)
 
-    trainer = L.Trainer(accelerator="auto", devices=1, max_epochs=50, callbacks=vp.diagnostics())
+    trainer = L.Trainer(accelerator="auto", devices=1, max_epochs=60, callbacks=vp.diagnostics())
     trainer.fit(Classifier(), train, validation)
     print(f"The wrong labels were planted at {planted}. To see the curves: tensorboard --logdir lightning_logs")
 

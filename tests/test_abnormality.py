@@ -1,6 +1,7 @@
 """P-values inside real fits, the onset of memorisation, the pipeline check and the watch."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -57,7 +58,7 @@ def test_the_onset_is_found_on_a_small_set_and_not_in_its_first_epoch(fit, seed)
     callback, train = vp.BatchAbnormality(every_n_steps=8), DataLoader(blobs(128, seed, spread=3.0), 16, shuffle=True)
     result = fit(module, [callback], train, heldout(256, spread=3.0), max_epochs=20, limit_val_batches=0)
     assert 8 <= callback.onset == result.last("vp_abnormality/onset") < 160
-    assert f"memorising, and has been since step {callback.onset}" in result.card
+    assert re.search(rf"first showed between steps \d+ and {callback.onset}\.", result.card)
 
 
 class Fresh(IterableDataset):
@@ -102,7 +103,8 @@ def test_differing_pipelines_withhold_p_values_and_the_onset(fit, name):
     assert "vp_abnormality/batch" in result.tags
     assert not [tag for tag in result.tags if tag.startswith("vp_abnormality") and ("log10" in tag or "onset" in tag)]
     assert not callback.abnormal_batches
-    assert "Memorisation cannot be judged" in result.card
+    assert (callback.findings["heldout"].verdict, callback.findings["memorisation"].verdict) == ("differs", "unclear")
+    assert ("`heldout=` a random" if name == "easier data" else "`train_data=`") in callback.findings["heldout"].text
 
 
 def test_augmentation_is_found_after_a_first_epoch_too_short_to_show_it(fit):
@@ -116,8 +118,8 @@ def test_augmentation_is_found_after_a_first_epoch_too_short_to_show_it(fit):
 
 def test_matching_data_brings_the_p_values_back(fit):
     callback = vp.BatchAbnormality(train_data=DataLoader(blobs(64 * 40, 1), 64))
-    with pytest.warns(vp.DiagnosticWarning, match="batches' p-values are withheld"):
-        result = fit(Model(mlp()), [callback], PIPELINES["mixup"](), heldout(), max_epochs=1)
+    result = fit(Model(mlp()), [callback], PIPELINES["mixup"](), heldout(), max_epochs=1)
+    assert "batches' p-values are withheld" in result.card
     assert "vp_abnormality/dataset/log10_p" in result.tags
     assert "vp_abnormality/log10_p" not in result.tags
     callback = vp.BatchAbnormality(heldout=DataLoader(blobs(1024, 2), 64, collate_fn=mixup))

@@ -20,10 +20,10 @@ from torch.utils.data import DataLoader, Dataset
 
 import lightning_vp as vp
 from lightning_vp.core.budget import Budget, Credit, Job
+from lightning_vp.core.comparisons import unpaired
 from lightning_vp.engine import plan
 from lightning_vp.probing import batches
 from lightning_vp.probing.pieces import Piece
-from lightning_vp.reporting.findings import gap_error
 from tests.harness import fit_with_and_without, messages, run_fit, spy
 from tests.models import Model, Stream, blob_loaders, blobs, cross_entropy, mlp
 
@@ -134,7 +134,7 @@ def test_a_short_fit_gets_its_final_gap_and_the_budget_that_it_names_buys_the_re
     assert "leaves out `GradientProxies`" in said
     assert list(result["vp_loss/gap"]) == [100]
     assert re.search(r"a gap of \S+ ± \d", result.card)
-    assert "no sign of memorisation" not in result.card
+    assert result.run.findings["memorisation"].verdict == "unclear"
     assert not {tag for tag in result.tags if "log10_p" in tag or "sharpness" in tag}
     result, said = run(budget=float(re.findall(r"`budget=([\d.]+)`", said)[0]))
     assert not said
@@ -153,7 +153,7 @@ def test_explicit_steps_and_sizes_are_obeyed(fit):
 @pytest.mark.parametrize("size", [4, 8, 32])
 def test_the_gaps_interval_covers_the_truth_on_the_smallest_samples(size):
     losses = torch.empty(2000, 2, size).exponential_(generator=torch.Generator().manual_seed(0))
-    covered = [abs(a.mean() - (0.8 * b).mean() - 0.2) <= gap_error(a, 0.8 * b) for a, b in losses]
+    covered = [abs(a.mean() - (0.8 * b).mean() - 0.2) <= unpaired(a, 0.8 * b).error for a, b in losses]
     assert 0.93 < np.mean(covered) < 0.995
 
 

@@ -20,8 +20,11 @@ STUDIES = {
 def test_the_quickstart(tmp_path):
     script = Path(__file__).parents[1] / "examples" / "quickstart.py"
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert "The model is memorising" in done.stdout
-    assert len(vp.read_run(tmp_path / "lightning_logs" / "version_0").scalars["vp_bound/isotropic"].steps) >= 5
+    run = vp.read_run(tmp_path / "lightning_logs" / "version_0")
+    assert len({111, 222, 333, 444, 555} & set(run.samples["index"][:8])) == 5
+    assert run.findings["samples"].brief in done.stdout
+    assert run.findings["memorisation"].values["onset_by"] < 600
+    assert all(len(run.scalars[f"vp_{tag}/isotropic"].steps) >= 10 for tag in ("sharpness", "deviation"))
 
 
 @pytest.mark.parametrize("name", STUDIES)

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import importlib
 import logging
-import os
 import queue
 import random
 import signal
@@ -184,20 +183,16 @@ def test_a_data_set_that_takes_its_items_from_an_iterator(fit):
     assert fit_with_and_without(fit, build, vp.diagnostics(every_n_steps=2), max_epochs=2)[1].tags >= FIGURES
 
 
-def test_the_training_loaders_code_runs_again_only_in_one_forked_trial(fit, tmp_path):
+def test_no_code_of_the_training_loader_is_run_again(fit, tmp_path):
     def number():
         with (tmp_path / "calls").open("a") as file:  # a file would show calls in another process too
-            file.write("." if os.getpid() == trains else "f")
+            file.write(".")
         return 0.5
-
-    trains = os.getpid()
 
     loader = pipeline(Augmented(blobs(48, 1), number), "sampler", {"sampler": number, "collate": number}, 0)
     result = fit(Model(mlp()), vp.diagnostics(every_n_steps=1), loader, blob_loaders()[1], max_epochs=2)
     assert result.tags >= FIGURES
-    calls = (tmp_path / "calls").read_text()
-    assert calls.count(".") == 2 * (48 + 3 + 1)
-    assert calls.count("f") == 16 + 4  # the table of samples tries `collate_fn` on one batch's items
+    assert len((tmp_path / "calls").read_text()) == 2 * (48 + 3 + 1)
 
 
 class Fed(IterableDataset):

@@ -2,6 +2,7 @@
 
 import math
 import re
+from html import unescape
 from pathlib import Path
 
 import markdown
@@ -13,15 +14,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.data import DataLoader
 
 import lightning_vp as vp
-from lightning_vp.reporting import findings, progress
+from lightning_vp.callbacks import data_findings
+from lightning_vp.reporting import progress, remarks
 from lightning_vp.reporting.layout import layout_for
-from lightning_vp.reporting.run_card import as_text
 from lightning_vp.reporting.writer import Writer
 from tests import algebra
 from tests.harness import CATALOGUE, assert_identical
 from tests.models import Model, blob_loaders, blobs, least_squares, mlp, poisoned, regression
 
 DEFAULT_FIGURES = {
+    "0_overview",
     "1_perturbation_scale",
     "2_gradient_deviation",
     "3_gradient_sensitivity",
@@ -50,7 +52,7 @@ def test_the_default_dashboard(fit, capsys):
     assert histogram.num == sum(histogram.bucket) == 128
     assert histogram.sum / 128 == pytest.approx(result.last("vp_loss/heldout"))
     assert "custom_scalars__config__" in events(result).Tags()["tensors"]
-    assert "There is no sign of memorisation" in capsys.readouterr().out
+    assert "Training is stable" in capsys.readouterr().out
 
 
 def test_optional_figures_and_names_that_look_like_markup(fit):
@@ -64,7 +66,7 @@ def test_optional_figures_and_names_that_look_like_markup(fit):
     assert figure_names(result) == DEFAULT_FIGURES | {"4_covariance_cost", "6_curvature", "trade_off", "layers"}
     html = markdown.markdown(result.card, extensions=["tables"])
     assert not re.search("<(i|em|a) ?", html)
-    assert f"Schedule {as_text(ODD_NAME)}" in result.card
+    assert f"Schedule {ODD_NAME}:" in unescape(re.sub("</?code>", "", html))
     kind, patterns = layout_for(CATALOGUE, result.tags)["2. Is the minimum sharp?"]["Sharpness"]
     matched = {tag for tag in result.tags for pattern in patterns if re.match(pattern, tag)}
     assert (kind, matched) == ("Multiline", {f"vp_sharpness/{ODD_NAME}", f"vp_sharpness/{ODD_NAME}_x2"})
@@ -74,7 +76,9 @@ def test_another_logger_gets_files(fit, tmp_path):
     logger = CSVLogger(tmp_path / "runs [a]*")
     fit(Model(mlp()), vp.diagnostics(), *blob_loaders(), max_steps=3, logger=logger, figures=True)
     folder = Path(logger.log_dir, "lightning_vp")
-    assert {path.stem for path in folder.glob("*.png") if path.read_bytes()[1:4] == b"PNG"} == DEFAULT_FIGURES
+    assert {path.stem for path in folder.glob("*.png") if path.read_bytes()[1:4] == b"PNG"} == DEFAULT_FIGURES - {
+        "0_overview"
+    } | {"overview"}
     assert "### Findings" in (folder / "run_card.md").read_text(encoding="utf-8")
 
 
@@ -98,7 +102,7 @@ def test_a_long_measurement_shows_progress_only_beside_a_progress_bar(fit, capsy
 def test_a_trend_is_claimed_only_where_the_bands_are_apart(last, verdict):
     offsets = {"vp_sharpness/s": 0, "vp_bands/sharpness/s/lower": -0.1, "vp_bands/sharpness/s/upper": 0.1}
     curves = {tag: vp.Curve([0, 1, 2], [1 + x, 1 + x, last + x]) for tag, x in offsets.items()}
-    (sentence,) = findings.sharpness(curves, 2)
+    (sentence,) = remarks.sharpness(curves, 2)
     assert f"is {last:.3g} ± 0.1 (95%), and {verdict}" in sentence
 
 
@@ -106,16 +110,16 @@ def test_a_trend_is_claimed_only_where_the_bands_are_apart(last, verdict):
     ("count", "least", "bad"), [(0, None, False), (50, -5, False), (100, -5, True), (1, -9, True), (1, -math.inf, True)]
 )
 def test_bad_data_is_claimed_only_beyond_chance(count, least, bad):
-    gap = findings.Gap(0, vp.RateFunction(torch.arange(2048.0)), None, 64, True)
     curves, omitted = {"vp_watch/count": vp.Curve([0], [count])}, {"vp_watch/log10_p": least == -math.inf}
     if least and math.isfinite(least):
         curves["vp_watch/log10_p"] = vp.Curve([0], [least])
-    (sentence,) = findings.bad_batches(curves, omitted.get, gap, 10_000, 1e-3)
-    assert sentence.startswith("Some data looks bad") == bad
+    assert data_findings.batches(curves, omitted.get, 64 / 2048, 10_000, 1e-3).verdict == (
+        "abnormal" if bad else "none"
+    )
 
 
 def test_a_bound_from_a_negative_sum_is_not_quoted():
-    (sentence,) = findings.bound({"vp_bound/s": vp.Curve([0], [0.25]), "vp_information/s": vp.Curve([0], [-3.0])}, 0)
+    (sentence,) = remarks.bound({"vp_bound/s": vp.Curve([0], [0.25]), "vp_information/s": vp.Curve([0], [-3.0])}, 0)
     assert "lost in the noise" in sentence
     assert "0.25" not in sentence
 
@@ -127,7 +131,8 @@ def test_memorised_batches_are_not_shown_as_bad_data(fit):
     ((_, (pattern,)),) = layout_for(CATALOGUE, result.tags)["3. Is the data bad?"].values()
     (shown,) = (tag for tag in result.tags if re.match(pattern, tag))
     assert min(result[shown].values()) > -1
-    assert "no clear sign of bad data: 0 of 5 measured batches" in result.card
+    assert result.run.findings["batches"].verdict == "unclear"
+    assert "only 5 were tested" in result.card
     assert f"The bound (isotropic) is {float(format(result.last('vp_bound/isotropic'), '.2g')):,g}." in result.card
 
 
@@ -135,14 +140,19 @@ def test_a_measured_batch_with_wrong_labels_is_reported_without_the_watch(fit):
     train = DataLoader(poisoned(blobs(64 * 100, 1, spread=0.6), 64, [79], count=16), 64)
     callbacks = [vp.BatchAbnormality(every_n_steps=20)]
     result = fit(Model(mlp()), callbacks, train, DataLoader(blobs(2048, 2, spread=0.6), 256), max_epochs=1)
-    assert "Some data looks bad: 1 of 5 measured batches" in result.card
+    assert "Some batches are abnormal: 1 of 5 measured batches" in result.card
 
 
 def test_comparing_runs(fit, tmp_path):
     first, second = (fit(Model(mlp(width)), vp.diagnostics(), *blob_loaders(), max_steps=3) for width in (4, 8))
     figure = vp.compare_runs({"narrow": first.trainer.logger.log_dir, ODD_NAME: second.run})
-    assert [axes.get_ylabel() for axes in figure.axes] == ["loss/gap", "abnormality/dataset", "sharpness/isotropic"]
-    assert [list(line.get_ydata()) for line in figure.axes[0].lines] == [
+    assert [axes.get_ylabel() for axes in figure.axes] == [
+        "Held-out loss",
+        "Held-out minus training loss",
+        "Abnormality of the training set",
+        "Sharpness",
+    ]
+    assert [list(line.get_ydata()) for line in figure.axes[1].lines] == [
         list(r["vp_loss/gap"].values()) for r in (first, second)
     ]
     assert len(figure.legends[0].texts) == 2

@@ -193,7 +193,15 @@ def test_an_index_is_into_the_loaders_own_data_set(fit):
 
 
 def test_a_batch_from_which_collate_fn_drops_an_item_is_passed_over(fit):
-    loader = DataLoader(numbered(48), 16, collate_fn=lambda items: default_collate([x for x in items if x[3] != 40]))
+    class Turns(torch.utils.data.Sampler):
+        """The last batch keeps its members, and the others are shuffled."""
+
+        def __iter__(self):
+            return iter([*torch.randperm(32).tolist(), *range(32, 48)])
+
+    loader = DataLoader(
+        numbered(48), 16, sampler=Turns(), collate_fn=lambda items: default_collate([x for x in items if x[3] != 40])
+    )
     samples, losses, _ = run(fit, Noting(), loader)
     assert_table(samples, {index: losses[index] for index in range(32)})
 
@@ -251,8 +259,9 @@ REFUSED = {
         "not a tensor with",
     ),
     "reordered in training only": (lambda: (ShufflesInTraining(),), "rows of the step"),
-    "sorted by a hook": (lambda: (SortsOnTransfer(), DataLoader(numbered(), 16)), "transfer hooks"),
+    "sorted by a hook": (lambda: (SortsOnTransfer(), DataLoader(numbered(), 16, True)), "transfer hook"),
     "sorted by collate_fn": (loading(lambda data: data, collate_fn=sorting), "rows of a batch"),
+    "sorted after shuffling": (loading(lambda data: data, collate_fn=sorting, shuffle=True), "rows of a batch"),
     "sorted, except in the first batch": (
         loading(
             lambda data: data, collate_fn=lambda x: default_collate(sorted(x, key=lambda item: item[3] // 16 * item[1]))

@@ -49,18 +49,18 @@ def test_every_tab_has_content(address, tmp_path):
 
         tab("text", "tf-markdown-view table")
         expect(page.locator("tf-markdown-view").first).to_contain_text("Schedule <b>a*b*")
-        expect(page.locator("tf-markdown-view").first).to_contain_text("The model is memorising")
+        expect(page.locator("tf-markdown-view").first).to_contain_text("Memorisation is harmful")
         tab("timeseries", "scalar-card line-chart")
         tab("histograms", "vz-histogram-timeseries path.outline")
         images = tab("images", "tf-image-loader img")
-        expect(images).to_have_count(10)
-        expect(images.first).to_have_js_property("naturalWidth", 660)
+        expect(images).to_have_count(11)
+        expect(images.first).to_have_js_property("naturalWidth", 1600)
 
         tab("custom_scalars", "tf-custom-scalar-multi-line-chart-card path")
         for question in ("memorising, and since when?", "minimum sharp?", "data bad?"):
             expect(page.get_by_text(question)).to_be_visible()
         margins = page.locator("tf-custom-scalar-margin-chart-card")
-        expect(margins).to_have_count(4)
+        expect(margins).to_have_count(7)
         for chart in margins.all():
             chart.scroll_into_view_if_needed()
             expect(chart.locator(".area-plot path.area").first).to_have_attribute("d", re.compile(r"^M[\d.]"))

@@ -39,9 +39,11 @@ def heldout(size: int, leaked: float, absent: bool, pipelines: PipelineCheck, re
         brief = f"The held-out data differs: {pipelines.difference}."
         advice = "The gap uses your `train_data`." if remedied and pipelines.harder == "training" else pipelines.remedy
         return Finding("heldout", "differs", f"{brief} {pipelines.evidence} {advice}", brief, NOTICE + 2)
-    brief = f"The held-out data looks sound: its {size:,} sampled rows are no copies of training rows"
-    alike = "The budget did not pay for the test" if pipelines.unpaid else "Nothing so far speaks against the view"
-    text = f"{brief}. {alike} that it scores like unseen training data. Copies that augmentation changes are not found."
+    brief = f"The held-out data shows no leak: {size:,} of its rows were compared with the training rows"
+    alike = "It was not seen to score unlike new training data."
+    if pipelines.unpaid:
+        alike = "The budget did not pay for testing whether it scores like new training data."
+    text = f"{brief}. {alike} Copies that augmentation has changed would not be found."
     return Finding("heldout", "ok", text, f"{brief}.", CLEAR + 3)
 
 
@@ -58,7 +60,7 @@ def _beyond_chance(count: int, tested: int, level: float, least_log10_p: float, 
 
 def untested_batches(reason: str) -> Finding:
     """Return the finding that the batches are not cleared."""
-    return Finding("batches", "unclear", f"The batches are not cleared: {reason}.", rank=CLEAR + 4)
+    return Finding("batches", "unclear", f"Bad batches are not ruled out: {reason}.", rank=CLEAR + 4)
 
 
 def batches(
@@ -85,7 +87,9 @@ def batches(
         brief = f"Some batches are abnormal: {evidence}. {advice}."
         return Finding("batches", "abnormal", f"{brief} {chance}", brief, ALARM + 2, {"count": count, "tested": tested})
     if total is None or tested < _FEWEST_BATCHES:
-        return untested_batches(f"only {tested:,} were tested. {advice if total is None else 'Train on'}")
+        return untested_batches(
+            f"only {tested:,} {'was' if tested == 1 else 'were'} tested. {advice if total is None else 'Train on'}"
+        )
     brief = f"No batch stands out beyond chance: {evidence}."
     text = f"{brief} {chance} This says nothing of wrong labels that are scattered over all batches: see the samples."
     return Finding("batches", "none", text, brief, CLEAR + 1, {"count": count, "tested": tested})

@@ -17,6 +17,7 @@ from lightning_vp.reporting.findings import ALARM, CLEAR, OPEN, Finding, interva
 from lightning_vp.reporting.reading import band_tags
 
 #: Shares of the lowest held-out loss: a rise that matters, and one that must be ruled out for "it has not risen".
+#: Twice the second will do where the estimate is below the first.
 _RISEN, _NOT_RISEN = 0.05, 0.1
 #: The lowest of several looks is low by chance too, so a rise needs more than the usual 1.96 standard errors.
 _CRITICAL = 2.6
@@ -140,7 +141,8 @@ class Memorisation:
         rise, lowest = self._curve.rise, self._curve.lowest
         if rise is None or lowest is None or self._curve.looks < _FEWEST_LOOKS or self._risen():
             return False
-        return rise.upper <= _NOT_RISEN * abs(lowest.losses.mean().item())
+        scale = abs(lowest.losses.mean().item())
+        return rise.upper <= _NOT_RISEN * scale * (2 if rise.value < _RISEN * scale else 1)
 
     def _harmful(self, evidence: str, values: dict[str, float]) -> Finding | None:
         rise, lowest, latest = self._curve.rise, self._curve.lowest, self._curve.latest
@@ -172,6 +174,9 @@ class Memorisation:
             advice = "If the loss is too high, train longer or train a larger model."
             text = f"There is no memorisation to speak of. {evidence} {advice}"
             return Finding("memorisation", "none", text, brief, CLEAR, values)
+        if self._curve.rise and self._curve.lowest:
+            change = f"{interval(self._curve.rise)} since step {self._curve.lowest.step:,}, its lowest before"
+            evidence += f" The held-out loss has changed by {change}."
         shown, steady = gap.value > gap.error or gap.rank_score > _CRITICAL, self._steady()
         if shown and steady and harder in (None, "training"):
             size = f"the gap is {'at least ' * bool(harder)}{interval(gap)}"
@@ -179,7 +184,6 @@ class Memorisation:
             brief = f"Memorisation is harmless so far: {size}, and the held-out loss has not risen."
             text = f"{brief} {evidence} Train on while the held-out loss falls. More data would narrow the gap."
             return Finding("memorisation", "harmless", text, brief, CLEAR - 1, values)
-        evidence += " The held-out loss has not risen." * steady
         return unclear(*self._obstacle(given, gap, shown, hidden), evidence, values)
 
     def _obstacle(self, given: Circumstances, gap: Difference, shown: bool, hidden: bool) -> tuple[str, str]:

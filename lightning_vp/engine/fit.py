@@ -135,7 +135,7 @@ class Fit:
             capture.keep(state, batch, data.rows_of(batch, batch_index), self._order)
         if state.history:
             kept = capture.batches[-1].data if self.demand >= Demand.BATCHES else None
-            state.history.before_batch(data.rows_of(batch, batch_index), kept, self.demand is Demand.REPLAY)
+            state.history.before_batch(batch, data.rows_of(batch, batch_index), kept, self.demand is Demand.REPLAY)
         if data.train.collecting:
             data.train.offer(batch, data.rows_of(batch, batch_index), state.catch_up)
 

@@ -4,13 +4,11 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence, Sized
-from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
@@ -19,8 +17,8 @@ from lightning_vp.core.tally import Tally
 from lightning_vp.engine.moment import Moment
 from lightning_vp.probing import graph_losses, internals, loaders, row_order
 from lightning_vp.probing.graph_losses import Term
-from lightning_vp.probing.isolation import NotIsolated
 from lightning_vp.probing.probe import Probe
+from lightning_vp.probing.stage import Stage
 
 MOST_SAMPLES = 2_000_000
 #: The backlog is worked off at so many batches or numbers.
@@ -38,8 +36,8 @@ _UNREAD = (
 _UNPROVEN = f"the rows of the step's loss were not shown to be those of its batch, in their order. {_HAND_OVER}"
 _NO_INDICES = "the samples' indices are not known. They are for one `DataLoader` that batches a data set by index"
 _NOT_ITEMS = (
-    "the rows of a batch were not shown to be its items, in their order. To get it, let `collate_fn` and the transfer "
-    "hooks make one row of each item, and leave any sorting to the sampler"
+    "the rows of a batch were not shown to be its items, in their order. With a `collate_fn`, `__getitems__` or transfer "
+    "hook, that takes a second epoch of a shuffled loader, and one row for each item in the sampler's order"
 )
 _CHANGED = "an index does not stand for the same sample in every epoch. To get it, keep one data set in one order"
 
@@ -66,8 +64,9 @@ class History:
         classifies: whether each loss is minus the logarithm of one probability.
     """
 
-    def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
-        self._trainer, self._ranks, self._obstacle = trainer, ranks, ""
+    def __init__(self, stage: Stage, ranks: Ranks) -> None:
+        self._stage, self._trainer, self._ranks, self._obstacle = stage, stage.trainer, ranks, ""
+        self._revisits = row_order.Revisits(proven=True)
         self._tally: Tally | None = None
         self._saved: dict[str, Any] | None = None
         self._dataset: Any = None
@@ -120,25 +119,16 @@ class History:
 
     def _check_loader(self, indices: Sequence[int]) -> None:
         loader: Any = self._trainer.train_dataloader
-        hooks, fine = internals.transfer_hooks(self._trainer), True
         if not all(isinstance(index, int | np.integer | Tensor) for index in indices):
             return self._give_up(_NO_INDICES)
-        if loader.batch_size == 1:
-            self._proven = True
-            return
-        try:
-            if loader.collate_fn is not default_collate or row_order.fetches_in_bulk(loader.dataset):
-                fine = row_order.keeps_order(loader.dataset, indices, loader.collate_fn)
-        except NotIsolated:
-            return self._give_up("`collate_fn` could not be tried in a forked process, to see that it keeps the order")
-        with suppress(NotIsolated):  # hooks may need the device, which a forked process cannot use
-            if hooks and fine:
-                fine = row_order.keeps_order(loader.dataset, indices, lambda items: hooks(loader.collate_fn(items)))
-        if not fine:
-            self._give_up(_NOT_ITEMS)
+        own_code = loader.collate_fn is not default_collate or row_order.fetches_in_bulk(loader.dataset)
+        resumed = bool(self._saved and self._saved["marks"] == self._marks and self._saved.get("ordered"))
+        self._proven |= loader.batch_size == 1
+        if loader.batch_size != 1 and (own_code or self._stage.has_transfer_hooks):
+            self._revisits = row_order.Revisits(resumed)
 
     @_contained
-    def before_batch(self, rows: int, kept: Any, replayed: bool) -> None:
+    def before_batch(self, batch: Any, rows: int, kept: Any, replayed: bool) -> None:
         """Note a batch's indices. `kept` is a copy from before the step, if there is one."""
         if self._epoch != self._trainer.current_epoch:
             self._begin_epoch()
@@ -151,6 +141,7 @@ class History:
                 self._check_loader(indices)
             if len(indices) == rows and not self._obstacle:
                 self._indices, self._idle = indices, _UNREAD
+                self._revisits.note(indices, batch)
 
     @_contained
     def before_backward(self, loss: Tensor) -> None:
@@ -292,6 +283,8 @@ class History:
         loader = self._trainer.train_dataloader
         if not any(doubts) and self._ranks.size > 1 and (len(set(marks)) > 1 or not internals.is_dealt_out(loader)):
             return "the processes may hold different data sets. To get it, deal one out with a `DistributedSampler`"
+        if not any(doubts) and not any(self._ranks.gather(self._revisits.proven())):
+            return _NOT_ITEMS
         if any(doubts) or not any(proofs) or self._tally is None:
             return max(doubts) or _UNPROVEN
         return self._tally.pool(self._ranks).cpu()
@@ -306,7 +299,7 @@ class History:
         if self._tally is None or self._doubt():
             return self._saved
         flags = {"time": self._time, "proven": self._proven, "time_major": self._time_major, "handed": self._handed}
-        return {"marks": self._marks, "tally": self._tally.state_dict(), **flags}
+        return {"marks": self._marks, "tally": self._tally.state_dict(), "ordered": self._revisits.proven(), **flags}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """Continue from `state_dict` at the first batch, if the data set looks the same."""

@@ -42,7 +42,7 @@ class FitState:
         self.stage, self.report, self.monitors = Stage(trainer), Report(trainer, catalogue), Monitors(trainer)
         self.card = self.report.card
         self.guard = Guard(self.ranks, self.card, lambda: self.trained, lambda: self.stage.intact)
-        self.history = History(trainer, self.ranks) if needs.history else None
+        self.history = History(self.stage, self.ranks) if needs.history else None
         self.health, self.phase = Health(trainer), Phase.SET_UP
         self.step = self.first_step = self.epoch = 0
         self.measured_at = -1

@@ -284,14 +284,6 @@ def batch_indices(trainer: Trainer) -> Sequence[int] | None:
     return vars(_running_iterator(trainer)).get("noted", {}).pop(batches_fetched(trainer) - 1, None)
 
 
-def transfer_hooks(trainer: Trainer) -> Callable[[Any], Any] | None:
-    """Return a function that runs the user's hooks around a batch's transfer without moving it, if there are any."""
-    module, names = trainer.lightning_module, ("on_before_batch_transfer", "on_after_batch_transfer")
-    if not any(owner and overrides(owner, *names) for owner in (module, getattr(trainer, "datamodule", None))):
-        return None
-    return lambda batch: module._call_batch_hook(names[1], module._call_batch_hook(names[0], batch, 0), 0)
-
-
 def saved_in(node: Any, name: str) -> Any:
     """Return what an autograd node has saved, or None. Raises LookupError where reading it would run a hook."""
     if getattr(raw := getattr(node, f"_raw_saved_{name}", None), "unpack_hook", raw) is not None:

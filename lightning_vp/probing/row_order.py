@@ -1,10 +1,8 @@
 """Checks that rows keep their places: from the sampler's indices to the batch, and from the batch to the loss."""
 
 import math
-import random
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
-from lightning_vp.core.randomness import borrowed_global_streams
 from lightning_vp.probing import batches, contents
 from lightning_vp.probing.graph_losses import Term, by_row
-from lightning_vp.probing.isolation import isolated
 
-_TRIALS, _FEWEST_ITEMS, _MOST_ROWS, _MOST_COLUMNS = 8, 16, 64, 512
-#: A row that is mixed with another at random keeps this share of the distance between two rows, at most.
-_MIXED = 0.8
+#: So many rows are noted at their first visit, and so many of their later visits are compared with that.
+_NOTED, _COMPARED = 2048, 256
+#: Rows out of place must have been expected to show so often, and may show in this share of that.
+_TELLING, _STRAY = 16, 0.03
 
 
 def _tables(batch: Any, rows: int) -> Iterator[Tensor]:
@@ -78,47 +75,46 @@ def identity(dataset: Any) -> tuple[Any, list[int]]:
     return dataset, marks
 
 
-def _displacement(first: Any, second: Any, order: list[int]) -> float:
-    """Return how far the second batch's rows are from the first's at `order`, where rows at random are 1 away."""
-    rows, shares = len(order), []
-    prints = [contents.fingerprint(x, rows) for x in (first, second)]
-    a, b = (x[:, 0] if prints[0][:, 0].unique().numel() > 1 else x.sum(1) for x in prints)
-    if a.unique().numel() > 1 and torch.isin(b, a).all():
-        return 0.0 if a[order].equal(b) else float(_TRIALS)
-    for a, b in zip(_tables(first, rows), _tables(second, rows), strict=False):
-        if a.shape == b.shape:
-            a, b = (x[:_MOST_ROWS, :: x.shape[1] // _MOST_COLUMNS + 1] for x in (a[order], b))
-            apart = ((a[:, None].float() - b).square() if a.is_floating_point() else a[:, None] != b).float().mean(2)
-            shares.append((apart.diagonal().mean() / apart.mean()).nan_to_num(1.0).item())
-    return min(shares, default=math.nan)
+def _signatures(batch: Any, rows: int) -> Tensor | None:
+    """Return a number for each of a batch's tensors and each row. Padding with 0 or less, on either side, adds nothing."""
+    tables = (
+        x.float().view(torch.int32) if x.is_floating_point() else x.long().clamp(min=0)
+        for x in _tables(batch, rows)
+        if not x.is_complex()
+    )
+    sums = [table.sum(1) for table in tables]
+    return torch.stack([x.to(sums[0].device, non_blocking=True) for x in sums], dim=1) if sums else None
 
 
-def keeps_order(dataset: Any, indices: Sequence[int], collate: Callable[[Any], Any]) -> bool:
-    """Say whether each row that `collate` makes is mainly the item in that place. All runs in a forked process.
+class Revisits:
+    """Shows that the user's data code keeps rows in the sampler's order, without running that code.
 
-    It tries items at random, since a sampler may group those that no sorting would move. If they give no batch with a
-    row for each, it tries those at `indices`.
+    If it does, some part of an index's row, such as its label, is the same again when the index comes in another batch.
     """
-    draws = random.Random(0)
 
-    def displacement(chosen: Sequence[int]) -> float:
-        items, shares = None if fetches_in_bulk(dataset) else [dataset[index] for index in chosen], list[float]()
+    def __init__(self, proven: bool) -> None:
+        self._proven, self._rows = proven, 0
+        self._first: dict[int, tuple[int, Tensor, int]] = {}
+        self._pairs: list[tuple[Tensor, int, Tensor, int]] = []
 
-        def made(order: Sequence[int], seed: int) -> Any:
-            with borrowed_global_streams(seed):
-                if items is None:
-                    return collate(dataset.__getitems__([chosen[k] for k in order]))
-                return collate([batches.clone(items[k]) for k in order])
+    def note(self, indices: Sequence[int], batch: Any) -> None:
+        """Look at a batch before its step. Nothing is read on the host."""
+        if self._proven or len(self._pairs) >= _COMPARED:
+            return
+        places = tuple(map(int, indices))
+        mark, known = hash(places), [(row, self._first[x]) for row, x in enumerate(places) if x in self._first]
+        again = [(row, first) for row, first in known if first[0] != mark]
+        fresh = len(self._first) < _NOTED and len(known) < len(places)
+        if (again or fresh) and (now := _signatures(batch, len(places))) is not None:
+            self._pairs += [(now, row, then, at) for row, (_, then, at) in again if then.shape[1] == now.shape[1]]
+            for row, index in enumerate(places if fresh else ()):
+                self._first.setdefault(index, (mark, now, row))
 
-        while len(shares) < (_TRIALS if any(shares) else 2):
-            order, seed = draws.sample(range(len(chosen)), len(chosen)), len(shares)
-            shares.append(_displacement(made(range(len(chosen)), seed), made(order, seed), order))
-        return sum(shares) / len(shares)
-
-    def produce() -> Iterator[bool]:
-        count, share = max(len(indices), _FEWEST_ITEMS), math.nan
-        with suppress(Exception):
-            share = displacement(draws.choices(range(len(dataset)), k=count))
-        yield (displacement(indices) if math.isnan(share) else share) < _MIXED
-
-    return all(isolated(produce))
+    def proven(self) -> bool:
+        """Say whether the order is known to be kept. This waits for the device."""
+        if not self._proven and self._pairs:
+            pairs = [x for x in self._pairs if x[0].shape[1] == self._pairs[0][0].shape[1]]
+            changed = torch.stack([now[row] != then[at] for now, row, then, at in pairs]).sum(0)
+            telling = torch.stack([(now != now[row]).float().mean(0) for now, row, _, _ in pairs]).sum(0)
+            self._proven = bool(((telling >= _TELLING) & (changed <= _STRAY * telling)).any())
+        return self._proven

@@ -90,9 +90,9 @@ def overview(curves: Curves, findings: Sequence[Finding], samples: Mapping[str, 
     _losses(axes, curves, values)
     _finish(axes)
     panels = [
-        ("How abnormal is the training loss?", "Abnormality", {"vp_abnormality/dataset": "training set"}),
+        ("How abnormal is the gap?", "Abnormality", {"vp_abnormality/dataset": "training set"}),
         ("Is the minimum sharp?", "Sharpness", _by_schedule(curves, "vp_sharpness")),
-        ("Do updates stray from held-out data?", "Gradient's deviation", _by_schedule(curves, "vp_deviation")),
+        ("How far do gradients stray?", "Deviation from held-out", _by_schedule(curves, "vp_deviation")),
     ]
     places = [(left, bottom, 0.215, 0.235) for bottom in (0.445, 0.08) for left in (0.47, 0.765)]
     for place, (title, y_label, names) in zip(places, panels, strict=False):

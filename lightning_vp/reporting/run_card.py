@@ -80,4 +80,4 @@ class RunCard:
             "What was measured": "\n".join(f"- {as_text(name)}: {as_text(text)}" for name, text in self.facts.items()),
             "What was left out": bullets(self.omissions or ["Nothing."]),
         }
-        return "\n\n".join(f"### {title}\n\n{body}" for title, body in sections.items() if body)
+        return "\n\n".join(f"### {title}\n\n{body}" for title, body in sections.items() if body) + "\n"
