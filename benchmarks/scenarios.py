@@ -184,7 +184,11 @@ SCENARIOS: dict[str, Callable[[common.Data], Case]] = {
         _classifier(data, 4000, SUSPECT, arguments=WATCH), 0.08, "train", "val", "test"
     ),
     "Images: 8% wrong labels, clean validation": lambda data: _mislabelled(
-        _classifier(data, 4000, SUSPECT | {"memorisation": "harmless harmful unclear"}, allowed=DIFFERS), 0.08, "train"
+        _classifier(
+            data, 4000, SUSPECT | {"memorisation": "harmless harmful unclear"}, allowed=("differs", "abnormal")
+        ),
+        0.08,
+        "train",
     ),
     "Images: 2% of the batches corrupted": lambda data: _classifier(
         data, 38_400, {"batches": "abnormal"}, lr=3e-3, collate=_corrupted, arguments=WATCH

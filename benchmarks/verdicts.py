@@ -23,8 +23,8 @@ _ALARMS = {"diverged", "leaked", "differs", "harmful", "abnormal"}
 _CLEAR = {"ok", "none", "harmless"}
 #: A true rise of the test loss above the first is plain. Below the second, "harmful" is a false alarm.
 _PLAIN_RISE, _NO_RISE = 0.15, 0.025
-#: Above this share of the test loss, a gap is not "none".
-_PLAIN_GAP = 0.3
+#: Above this share of the test loss, a gap is not "none". Below the second it plainly is.
+_PLAIN_GAP, _NO_GAP = 0.3, 0.1
 
 
 class _Truth(L.Callback):
@@ -79,6 +79,7 @@ def outcome(data: common.Data, name: str, seed: int) -> Outcome:
     ]
     wanted = expected.get("memorisation", [])
     plain = rise > _PLAIN_RISE if wanted == ["harmful"] else "harmful" in wanted or not wanted or rise < _NO_RISE
+    plain &= wanted != ["none"] or gap < _NO_GAP
     right = all(said[topic] in verdicts for topic, verdicts in expected.items())
     shown = "/".join(said[topic] for topic in expected)
     return Outcome(plain, right, any(cleared), bool(alarms & {*said.values()}), shown, rise, gap, callbacks[0].findings)

@@ -167,7 +167,7 @@ def test_merged_graphs_and_both_remedies(fit):
     result, losses = run(vp.diagnostics(loss_fn=graph_losses), accumulate_grad_batches=2)
     assert result.last("vp_loss/heldout_variance") == pytest.approx(losses.var(correction=0).item(), rel=1e-4)
     assert result.tags >= ALL
-    assert result.card.endswith("Nothing.")
+    assert result.card.endswith("Nothing.\n")
 
 
 def only_full(module, batch):

@@ -173,7 +173,7 @@ def test_the_sharpness_of_a_shrunken_sample_has_an_honest_error(fit):
             result = fit(Model(nn.Linear(40, 1, bias=False), loss), [callback], loader, max_epochs=1, seed=seed)
         lower, upper = (result.last(tag) for tag in vp.reporting.reading.band_tags("vp_sharpness/isotropic"))
         covered.append(lower < x.square().mean() < upper)
-    assert re.search(r"\| 68 samples in random batches", result.card)
+    assert re.search(r": 68 samples in random batches", result.card)
     assert sum(covered) >= 34
 
 

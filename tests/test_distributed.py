@@ -145,6 +145,14 @@ def test_state_is_sharded_like_the_weights(folder):
     assert "vp_trace/r" in logged(folder, "fsdp2", "shard_sizes")["tags"]
 
 
+def test_a_bfloat16_policy_gives_the_figures_that_stand_above_its_rounding(folder, tmp_path):
+    tags, full = logged(folder, "fsdp2", "halved")["tags"], two_ranks.halved(tmp_path, None)
+    assert not tags.keys() & {"vp_sharpness/tiny", "vp_sensitivity/tiny"}
+    for tag in ("vp_loss/heldout", "vp_deviation/tiny", "vp_sharpness/large", "vp_sensitivity/large"):
+        step = max(tags[tag])
+        assert tags[tag][step] == pytest.approx(full[tag][step], rel=0.1), tag
+
+
 def test_ddp_spawn(tmp_path):
     logger, options = (
         TensorBoardLogger(tmp_path, version=0),

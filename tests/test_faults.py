@@ -4,6 +4,7 @@ import gc
 import math
 
 import lightning as L
+import markdown
 import pytest
 import torch
 from torch import nn
@@ -45,7 +46,7 @@ def test_a_failing_diagnostic_is_reported_once_and_switched_off(fit, error):
     assert list(result["vp_sharpness/isotropic"]) == [1]
     assert list(result["vp_deviation/isotropic"]) == [1, 3, 5, 7]
     assert type(error).__name__ in result.card
-    assert "<b>" not in result.card
+    assert "<b>" not in markdown.markdown(result.card)
 
 
 def test_ctrl_c_in_a_probe_restores_everything_and_is_raised_again(fit):

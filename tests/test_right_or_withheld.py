@@ -52,7 +52,7 @@ def test_copied_rows_are_a_leak_and_their_share_is_reported(fit, share, streamed
     assert len(messages(caught)) == 1
     assert not at_the_end(result, *HELD_OUT)
     assert at_the_end(result, "vp_loss/train", "vp_sharpness")
-    assert "memoris" not in result.card
+    assert [result.run.findings[topic].verdict for topic in ("heldout", "memorisation")] == ["leaked", "unclear"]
 
 
 def test_copies_are_found_under_other_indices_and_other_padding(fit):
@@ -436,7 +436,7 @@ def test_the_final_measurement_sees_weights_that_are_swapped_in_at_the_end(fit, 
     callback = type("Swaps", (L.Callback,), {hook: swap} if owner == "callback" else {})()
     result = fit(module, [*vp.diagnostics(), callback], *blob_loaders(), max_epochs=1)
     assert result.last("vp_loss/heldout") == pytest.approx(true_loss(result), rel=1e-5)
-    assert f"held-out loss is {true_loss(result):.3g}" in result.card
+    assert result.run.findings["memorisation"].values["heldout"] == pytest.approx(true_loss(result), rel=1e-4)
     assert not vars(result.trainer.strategy).keys() & {"on_train_end", "training_step"}
 
 

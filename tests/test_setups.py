@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import lightning_vp as vp
-from tests.harness import Recorder, assert_identical, fit_with_and_without, flat, seed_all
+from tests.harness import DEVICE, Recorder, assert_identical, fit_with_and_without, flat, seed_all
 from tests.models import Model, blob_loaders, blobs, mlp
 from tests.setups import HELDOUT, SETUPS, per_sample
 
@@ -53,6 +53,8 @@ class Unscaled(Recorder):
 
 @pytest.mark.parametrize("name", SETUPS)
 def test_setup(fit, name):
+    if name == "64-true" and DEVICE == "mps":
+        pytest.skip("the device has no float64")
     setup, recorder, results = SETUPS[name], Unscaled(), []
     shared = {"every_n_steps": 2, "heldout_samples": HELDOUT, **setup.shared}
     ours = [

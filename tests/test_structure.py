@@ -64,7 +64,9 @@ def test_private_names_of_other_packages_stand_in_one_module():
     attributes = [(module, node) for module, node in nodes if isinstance(node, ast.Attribute)]
     ours |= {node.attr for _, node in attributes if ast.unparse(node.value) == "self"}
     foreign = {
-        (module, node.attr) for module, node in attributes if re.match("_[a-z]", node.attr) and node.attr not in ours
+        (module, node.attr)
+        for module, node in attributes
+        if re.match("_(?!replace)[a-z]", node.attr) and node.attr not in ours
     }
     assert {x for x in foreign if x[0] != "lightning_vp.probing.internals"} == {
         ("lightning_vp.core.space", "_foreach_norm"),

@@ -237,7 +237,7 @@ def test_an_optimizer_that_steps_behind_lightnings_back_is_pointed_out(fit):
         fit(Raw(), vp.diagnostics(loss_fn=per_sample), *blob_loaders(), max_epochs=1)
 
 
-def test_probes_run_in_full_precision_and_put_the_setting_back(fit, request):
+def test_perturbed_probes_run_in_full_precision_and_put_the_setting_back(fit, request):
     def loss(module, batch):
         note((module.training, kernel.fp32_precision, torch.is_autocast_enabled(module.device.type)))
         return cross_entropy(module, batch)
@@ -246,5 +246,5 @@ def test_probes_run_in_full_precision_and_put_the_setting_back(fit, request):
     kernel = torch.backends.cuda.matmul if torch.cuda.is_available() else torch.backends.mkldnn.matmul
     request.addfinalizer(partial(setattr, kernel, "fp32_precision", kernel.fp32_precision))
     kernel.fp32_precision = "tf32"
-    fit(Model(mlp(), loss), [vp.BatchAbnormality()], *blob_loaders(), max_steps=2, precision="bf16-mixed")
-    assert set(seen) == {(True, "tf32", True), (False, "ieee", False)}
+    fit(Model(mlp(), loss), [vp.OutputSensitivity()], *blob_loaders(), max_steps=2, precision="bf16-mixed")
+    assert set(seen) == {(training, *mode) for training in (True, False) for mode in (("tf32", True), ("ieee", False))}

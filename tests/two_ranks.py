@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_vp as vp
@@ -28,13 +28,15 @@ RANK = int(os.environ.get("RANK", 0))
 class Shardable(Model):
     """Its layers have 5 and 3 rows, so two ranks hold unequal shards."""
 
+    policy = MixedPrecisionPolicy()
+
     def __init__(self, loss=cross_entropy, **options):
         super().__init__(mlp(5, **options), loss, lambda m: torch.optim.SGD(m.parameters(), 0.1, momentum=0.5))
 
     def configure_model(self):
         if self.device_mesh is not None:
             for part in (self.net[0], self.net):
-                fully_shard(part, mesh=self.device_mesh["data_parallel"])
+                fully_shard(part, mesh=self.device_mesh["data_parallel"], mp_policy=self.policy)
 
 
 STRATEGIES = {
@@ -266,6 +268,23 @@ def samples(folder, strategy):
     return result
 
 
+def halved(folder, strategy):
+    """FSDP's policy computes in bfloat16, beside a frozen base that is too large to copy."""
+
+    def run(name, callbacks):
+        module = Shardable()
+        module.net.extend([torch.nn.Linear(3, 800), torch.nn.Linear(800, 800), torch.nn.Linear(800, 3)])
+        module.net[3:].requires_grad_(False)
+        module.net[5].weight.mul_(8)
+        module.policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        return fit(folder / name, strategy, module, callbacks, max_steps=4)
+
+    result = run("ours", vp.diagnostics({"tiny": vp.Isotropic(1e-5), "large": vp.Isotropic(0.1)}, every_n_steps=2))
+    if strategy:
+        assert_identical(run("plain", []).module.state_dict(), result.module.state_dict())
+    return result
+
+
 def shard_sizes(folder, strategy):
     """No tensor of the library's is as long as the whole parameter vector."""
 
@@ -279,7 +298,7 @@ def shard_sizes(folder, strategy):
 
 
 SCENARIOS = {
-    "fsdp2": (shard_sizes, figures, resumed, adam, identical, spike),
+    "fsdp2": (shard_sizes, halved, figures, resumed, adam, identical, spike),
     "ddp": (
         figures,
         resumed,

@@ -164,7 +164,8 @@ class _SkipMeter(Meter):
 
     def _say_pipelines_differ(self) -> None:
         self.context.notes.omit(
-            f"{self._pipelines.message} `SkipSGD` skips nothing from here on. Pass it `heldout=` with the training pipeline."
+            f"{self._pipelines.message} `SkipSGD` skips nothing from here on. "
+            "Pass it `heldout=` with the training pipeline."
         )
 
     def _is_abnormal(self, moment: Moment, update: PendingUpdate) -> bool:

@@ -108,7 +108,7 @@ class Health:
                 default=step,
             )
             grown = self._runs["size"].since
-            cause = "Check that step's batch for NaN or huge values, and lower the learning rate or clip the gradient"
+            cause = "Check that batch for NaN or huge values, or lower the learning rate"
             if grown is not None and grown < first:
                 first, cause = grown, "The loss grew first, so lower the learning rate or clip the gradient"
             brief = f"Training diverged at step {first:,}: {self._broken} NaN or infinite. {cause}."

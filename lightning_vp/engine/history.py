@@ -36,8 +36,8 @@ _UNREAD = (
 _UNPROVEN = f"the rows of the step's loss were not shown to be those of its batch, in their order. {_HAND_OVER}"
 _NO_INDICES = "the samples' indices are not known. They are for one `DataLoader` that batches a data set by index"
 _NOT_ITEMS = (
-    "the rows of a batch were not shown to be its items, in their order. With a `collate_fn`, `__getitems__` or transfer "
-    "hook, that takes a second epoch of a shuffled loader, and one row for each item in the sampler's order"
+    "the rows of a batch were not shown to be its items, in their order. With a `collate_fn`, `__getitems__` or "
+    "transfer hook, that takes a second epoch of a shuffled loader, and one row for each item in the sampler's order"
 )
 _CHANGED = "an index does not stand for the same sample in every epoch. To get it, keep one data set in one order"
 
@@ -264,7 +264,7 @@ class History:
     def _settle(self) -> None:
         self._drain()
         if self._tally and self._tally.labels_wander():
-            self._give_up(_CHANGED if self._proven else _UNPROVEN)
+            self._give_up(_NOT_ITEMS if not self._revisits.proven() else _CHANGED if self._proven else _UNPROVEN)
 
     def _doubt(self) -> str:
         if self._obstacle or not self._read + self._unread:

@@ -76,7 +76,7 @@ def identity(dataset: Any) -> tuple[Any, list[int]]:
 
 
 def _signatures(batch: Any, rows: int) -> Tensor | None:
-    """Return a number for each of a batch's tensors and each row. Padding with 0 or less, on either side, adds nothing."""
+    """Return a number for each row of each of a batch's tensors. Padding with 0 or less adds nothing."""
     tables = (
         x.float().view(torch.int32) if x.is_floating_point() else x.long().clamp(min=0)
         for x in _tables(batch, rows)

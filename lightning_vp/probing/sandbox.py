@@ -131,7 +131,7 @@ class Sandbox:
         self._reset_parameters()
         if self._in_place and self._borrowed:
             pairs = zip(map(storage_of, self._space.parameters), self._weights, strict=True)
-            load(pair for pair in pairs if needs_writing(*pair))
+            load([pair for pair in pairs if needs_writing(*pair)])
 
     def _make_twins(self) -> dict[int, tuple[Tensor, Tensor]]:
         """Make stand-ins for tensors that are too coarse, and for parameters whose gradients DDP would act on.

@@ -315,7 +315,7 @@ class SavedBuffers:
         return [pair for pair in self._pairs() if needs_writing(*pair)]
 
 
-def load(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+def load(pairs: Collection[tuple[Tensor, Tensor]]) -> None:
     """Write values into the tensors that they are paired with."""
     with torch.inference_mode():
         for tensor, value in pairs:

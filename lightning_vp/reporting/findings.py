@@ -14,7 +14,7 @@ class Finding:
     """The answer to one question, such as whether the model is memorising.
 
     Attributes:
-        topic: the question: "training", "heldout", "memorisation", "batches" or "samples".
+        topic: the question: "training", "heldout", "memorisation", "batches", "samples" or "skipping".
         verdict: the answer in one word.
         text: the answer, its evidence and the next thing to do.
         brief: the same in one short line. The default is `text`.
