@@ -10,6 +10,7 @@ from matplotlib.figure import Figure as Plot
 from lightning_vp.reporting import plotting
 from lightning_vp.reporting.findings import CLEAR, NOTICE, OPEN, Finding
 from lightning_vp.reporting.plotting import COLOURS, Curves
+from lightning_vp.reporting.reading import Curve, band_tags
 
 #: It sorts before the other pictures.
 NAME = "0_overview"
@@ -40,10 +41,25 @@ def _finish(axes: Axes, absent: str = "Not measured. The run card says why.") ->
 
 
 def _curves(axes: Axes, curves: Curves, names: Mapping[str, str]) -> None:
-    drawn = [(tag, name) for tag, name in names.items() if tag in curves]
+    """Draw tags. The first decides on the scale. The final weights get a larger sample, and so a point of their own."""
+    drawn, label = [(tag, name) for tag, name in names.items() if tag in curves], "final weights, on the largest sample"
     for style, (tag, name) in enumerate(drawn):
-        plotting.curve(axes, curves, tag, name, style)
-    plotting.logarithmic(axes, "y", [value for tag, _ in drawn for value in curves[tag].values])
+        steps, values = curves[tag]
+        apart = len(steps) > 2 and steps[-1] - steps[-2] == 1 < steps[-2] - steps[-3]
+        own = (x for x in (tag, *band_tags(tag)) if x in curves)
+        plotting.curve(
+            axes, {x: Curve(*(part[: -1 if apart else None] for part in curves[x])) for x in own}, tag, name, style
+        )
+        if apart:
+            axes.plot(
+                steps[-1],
+                values[-1],
+                "D",
+                color=COLOURS[style],
+                markerfacecolor="white",
+                label=label * (len(drawn) > 1 > style),
+            )
+    plotting.logarithmic(axes, "y", [value for tag, _ in drawn[:1] for value in curves[tag].values])
 
 
 def _by_schedule(curves: Curves, family: str) -> dict[str, str]:
@@ -92,7 +108,7 @@ def overview(curves: Curves, findings: Sequence[Finding], samples: Mapping[str, 
     panels = [
         ("How abnormal is the gap?", "Abnormality", {"vp_abnormality/dataset": "training set"}),
         ("Is the minimum sharp?", "Sharpness", _by_schedule(curves, "vp_sharpness")),
-        ("How far do gradients stray?", "Deviation from held-out", _by_schedule(curves, "vp_deviation")),
+        ("Does the gradient stray?", "Deviation", _by_schedule(curves, "vp_deviation")),
     ]
     places = [(left, bottom, 0.215, 0.235) for bottom in (0.445, 0.08) for left in (0.47, 0.765)]
     for place, (title, y_label, names) in zip(places, panels, strict=False):

@@ -1,6 +1,7 @@
 """The look of every plot: Okabe and Ito's colours, which colour-blind readers can tell apart, and line styles."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,7 +42,9 @@ def logarithmic(axes: Axes, which: str, values: Sequence[float]) -> None:
     """Give an axis a log scale if its non-zero `values` are positive and span more than a decade."""
     values = [value for value in values if value]
     if values and min(values) > 0 and max(values) > 20 * min(values):
-        getattr(axes, f"set_{which}scale")("log", nonpositive="mask")
+        for drawn in axes.lines:  # a band that reaches 0 runs off the edge, and a point there is left out
+            getattr(drawn, f"set_{which}data")([x or math.nan for x in getattr(drawn, f"get_{which}data")()])
+        getattr(axes, f"set_{which}scale")("log", nonpositive="clip")
         getattr(axes, f"{which}axis").set(
             major_locator=LogLocator(numticks=5),
             minor_locator=NullLocator(),
