@@ -68,7 +68,8 @@ class SampleTable:
     def __init__(self, history: History, context: Context) -> None:
         self._history, self._notes, self._written = history, context.notes, False
         self.ranking = Ranking()
-        rows = min(history.size, context.data.update_size * (planned_steps(context.trainer) or 10_000))
+        size = max(context.ranks.gather(history.size))
+        rows = min(size, context.data.update_size * (planned_steps(context.trainer) or 10_000))
         #: What checking the loader and writing the file cost, in training steps.
         self.cost = (0.01 + 2.5e-6 * rows) * context.prices.second
 

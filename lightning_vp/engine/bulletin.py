@@ -17,7 +17,7 @@ _PICTURE_GROWTH, _FIRST_PICTURE = 4, 100
 
 
 class Bulletin:
-    """Nothing in here makes the processes wait for each other, so it also works after an error on one of them."""
+    """Only `check_health` may wait for another process, so `close` also works after an error on one of them."""
 
     def __init__(self, state: FitState, diagnostics: Sequence[Definition]) -> None:
         self._state, self._diagnostics, self._report = state, diagnostics, state.report
@@ -75,7 +75,6 @@ class Bulletin:
 
     def close(self, trajectories: Collection[Trajectory], status: str) -> None:
         """Write everything for the last time."""
-        self.check_health(trajectories, final=True)
         self._gather(trajectories)
         if self._draws:
             self._draw(trajectories, everything=True)

@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 KEY = "lightning_vp"
-FORMAT = 2
+FORMAT = 3
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
@@ -24,4 +24,7 @@ def read(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
             f"This checkpoint holds lightning_vp state in format {state['format']}, and this release reads up to "
             f"format {FORMAT}. Upgrade lightning_vp, or resume without its callbacks."
         )
-    return _from_format_1(state) if state is not None and state["format"] == 1 else state
+    if state is not None and state["format"] == 1:
+        state = _from_format_1(state)
+    # Format 2 lacks the parts that format 3 added, and each reader starts afresh without its own.
+    return state and state | {"format": FORMAT}

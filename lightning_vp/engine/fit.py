@@ -324,6 +324,7 @@ class Fit:
                     f"Optimizer {index} took no step that Lightning saw, so it has no figures. To get them, step it "
                     "through `self.optimizers()` with `use_pl_optimizer=True`."
                 )
+        self._bulletin.check_health(trajectories, final=True)
         self._bulletin.close(trajectories, "the end of the fit")
         self.final_state = self.state_dict()
 
@@ -334,8 +335,10 @@ class Fit:
         if state.phase in (Phase.TRAINING, Phase.ENDED) and state.trained:
             state.phase = Phase.FINAL
             with state.report.clock, suppress(Exception):  # the user's own error is the one to be seen
-                for trajectory in self._trajectories.values() if state.ranks.size == 1 else ():
-                    trajectory.finish(measure=False)
+                if state.ranks.size == 1:
+                    self._bulletin.check_health(self._trajectories.values(), final=True)
+                    for trajectory in self._trajectories.values():
+                        trajectory.finish(measure=False)
                 self._bulletin.close(self._trajectories.values(), f"where a {type(error).__name__} ended the fit")
                 self._trainer.print(state.report.summary)
 

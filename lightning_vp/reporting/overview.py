@@ -46,10 +46,9 @@ def _curves(axes: Axes, curves: Curves, names: Mapping[str, str]) -> None:
     for style, (tag, name) in enumerate(drawn):
         steps, values = curves[tag]
         apart = len(steps) > 2 and steps[-1] - steps[-2] == 1 < steps[-2] - steps[-3]
-        own = (x for x in (tag, *band_tags(tag)) if x in curves)
-        plotting.curve(
-            axes, {x: Curve(*(part[: -1 if apart else None] for part in curves[x])) for x in own}, tag, name, style
-        )
+        end, own = -1 if apart else None, (x for x in (tag, *band_tags(tag)) if x in curves)
+        shown = {x: Curve(curves[x].steps[:end], curves[x].values[:end]) for x in own}
+        plotting.curve(axes, shown, tag, name, style)
         if apart:
             axes.plot(
                 steps[-1],
