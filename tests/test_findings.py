@@ -1,5 +1,6 @@
 """The verdicts: on scenarios with a known truth, and their statistics against scipy."""
 
+from functools import cache
 import math
 import warnings
 
@@ -26,21 +27,21 @@ from tests.harness import DEVICE, messages
 from tests.models import Model, blob_loaders, blobs, cross_entropy, least_squares, mlp, regression
 
 
-@pytest.fixture(scope="module")
-def pictures():
+@cache
+def pictures(contrast):
     """Ten noisy patterns, in place of Fashion-MNIST."""
     generator = torch.Generator().manual_seed(0)
     labels, patterns = (
         torch.randint(10, (46_000,), generator=generator),
         torch.randn(10, 1, 14, 14, generator=generator),
     )
-    pool = TensorDataset(0.2 * patterns[labels] + torch.randn(len(labels), 1, 14, 14, generator=generator), labels)
+    pool = TensorDataset(contrast * patterns[labels] + torch.randn(len(labels), 1, 14, 14, generator=generator), labels)
     return Data(pool, pool)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_each_scenario_in_its_quick_form(pictures, name):
-    result = outcome(pictures, name, seed=0)
+def test_each_scenario_in_its_quick_form(name):
+    result = outcome(pictures(0.25 if "a gap under" in name else 0.2), name, seed=0)  # else it learns too little
     assert (result.false_all_clear, result.false_alarm) == (False, False), result
     assert result.right or not result.plain, result
     assert [x.rank for x in result.findings.values()] == sorted(x.rank for x in result.findings.values())
@@ -132,7 +133,13 @@ def test_diverged_names_the_first_bad_step_and_warns_before_the_fit_ends(fit, po
     assert "diverged at step 70" in message
     assert step <= 72
     verdicts = {topic: finding.verdict for topic, finding in result.run.findings.items()}
-    assert verdicts == {"training": "diverged", "memorisation": "unclear", "batches": "unclear", "heldout": "ok"}
+    assert verdicts == {
+        "training": "diverged",
+        "memorisation": "unclear",
+        "batches": "unclear",
+        "heldout": "absent",
+        "samples": "unclear",
+    }
     assert next(iter(verdicts)) == "training"
     assert "noise scale is" not in result.card
 
@@ -207,3 +214,73 @@ def test_the_card_says_when_sharpness_follows_the_weights_scale(fit, norm):
     card = fit(Model(mlp(norm=norm)), vp.diagnostics(every_n_steps=2), *blob_loaders(), max_steps=4).card
     assert "Sharpness (isotropic) is" in card
     assert ("follows the weights' scale" in card) == norm
+
+
+def verdicts(result):
+    return {topic: finding.verdict for topic, finding in result.run.findings.items()}
+
+
+@pytest.mark.parametrize("offset", [0.0, -20.0])
+def test_a_run_that_learns_and_then_collapses(fit, offset):
+    module = Model(mlp(), lambda module, batch: cross_entropy(module, batch) + offset)
+
+    def wreck(batch, index):
+        if module.global_step == 100:
+            module.net[2].weight.data.zero_()
+            module.trainer.optimizers[0].param_groups[0]["lr"] = 0.0
+
+    module.on_train_batch_start = wreck
+    loaders = DataLoader(blobs(2048, 1, spread=0.5), 64, True), DataLoader(blobs(1024, 2, spread=0.5), 256)
+    with pytest.warns(vp.DiagnosticWarning, match="diverged at step 100: its loss fell to"):
+        result = fit(module, [vp.BatchAbnormality(every_n_steps=30)], *loaders, max_steps=150, limit_val_batches=0)
+    assert (verdicts(result)["training"], verdicts(result)["memorisation"]) == ("diverged", "unclear")
+
+
+def test_a_gap_that_opened_before_the_first_measurement_is_not_called_harmless(fit, tmp_path):
+    module, *loaders = overfitting()
+    fit(module, [], *loaders, max_steps=800, limit_val_batches=0).trainer.save_checkpoint(tmp_path / "late.ckpt")
+    callback = vp.BatchAbnormality(every_n_steps=8)
+    fit(overfitting()[0], [callback], *loaders, max_steps=832, ckpt_path=tmp_path / "late.ckpt", limit_val_batches=0)
+    assert callback.findings["memorisation"].verdict == "unclear"
+    assert "opened before step 807" in callback.findings["memorisation"].brief
+
+
+def test_a_rare_class_does_not_stand_out_as_a_whole(fit):
+    def data(seed):
+        x = torch.randn(1000, 8, generator=torch.Generator().manual_seed(seed))
+        return TensorDataset(x, (torch.arange(1000) % 50 == 0).long())
+
+    callback = vp.BatchAbnormality()
+    fit(Model(mlp()), [callback], DataLoader(data(1), 50, True), DataLoader(data(2), 250), max_epochs=10)
+    assert {index % 50 for index in callback.samples["index"][:20]} == {0}
+    assert set(callback.samples["verdict"]) == {"neither"}
+
+
+def test_a_data_set_of_numbers_that_reshuffles_itself_gets_no_table(fit):
+    data, module, callback = regression(64, 1), least_squares(), vp.BatchAbnormality()
+
+    def reshuffle():
+        order = torch.randperm(64)
+        for tensor in data.tensors:
+            tensor.copy_(tensor[order])
+
+    module.on_train_epoch_end = reshuffle
+    result = fit(module, [callback], DataLoader(data, 16), DataLoader(regression(64, 2), 16), max_epochs=3)
+    assert callback.samples == {}
+    assert "does not stand for the same sample" in result.card
+
+
+def test_batches_that_a_sampler_groups_by_difficulty_are_no_alarm(fit):
+    data = blobs(2048, 1, spread=1.5)
+    hard = (data.tensors[0] - blobs(2048, 1, spread=0.0).tensors[0]).norm(dim=1).argsort()
+    groups = [*hard[:1984][torch.randperm(1984)].view(-1, 64).tolist(), hard[1984:].tolist()]
+    data.tensors[1][hard[1984:]] = (data.tensors[1][hard[1984:]] + 1) % 3
+    loaders = DataLoader(data, batch_sampler=groups), DataLoader(blobs(2048, 2, spread=1.5), 256)
+    finding = fit(Model(mlp()), [vp.BatchAbnormality(watch=True)], *loaders, max_epochs=3).run.findings["batches"]
+    assert (finding.verdict, "your sampler may group" in finding.text) == ("unclear", True)
+
+
+def test_a_lowest_loss_between_two_measurements_is_not_called_harmless():
+    result = outcome(pictures(0.25), "Images: overfitted", seed=0)
+    assert result.rise > 0.1
+    assert result.said in ("harmful", "unclear")

@@ -89,8 +89,8 @@ def test_a_checkpoint_of_each_format_continues(tmp_path, number):
     assert torch.load(path, weights_only=True)["lightning_vp"]["format"] == number
     whole = replaying_fit(tmp_path / "whole", every_family())
     resumed = replaying_fit(tmp_path / "resumed", every_family(), ckpt_path=path)
-    # Another machine's kernels round differently, and the fixtures hold no self-influence.
-    assert_continues(resumed, whole, rel=2e-2, without={"vp_self_influence"})
+    # Another machine's kernels round differently, and formats 1 and 2 hold no self-influence.
+    assert_continues(resumed, whole, rel=2e-2, without={"vp_self_influence"} if number < 3 else ())
 
 
 def test_a_fresh_checkpoint_opens_without_the_library(tmp_path):

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -141,6 +142,31 @@ def test_the_table_of_runs(fit, tmp_path):
         columns = ("heldout_loss", "heldout_loss_error", "gap", "gap_error", "best_step")
         assert [row[name] for name in columns] == pytest.approx(expected, abs=1e-6)
         assert (row["run"], row["memorisation"]) == (names[place], finding.verdict)
-    assert markdown.markdown(str(comparison), extensions=["tables"]).count("<td>") == 2 * 9
+    assert markdown.markdown(str(comparison), extensions=["tables"]).count("<td>") == 2 * 10
     comparison.to_csv(tmp_path / "runs.csv")
     assert [row["run"] for row in csv.DictReader((tmp_path / "runs.csv").open())] == ["'=HYPERLINK(1)", names[1]]
+
+
+@LOGGERS
+def test_a_resume_from_an_earlier_step_drops_what_it_abandoned(fit, tmp_path, logger):
+    def run(steps, *others, **options):
+        callbacks, into = [vp.BatchAbnormality(every_n_steps=4), *others], logger(tmp_path, "run", 0)
+        fit(
+            Model(mlp()), callbacks, *blob_loaders(), max_steps=steps, logger=into, enable_checkpointing=True, **options
+        )
+        return vp.read_run(callbacks[0].folder)
+
+    run(30, ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=6, save_top_k=-1))
+    assert run(14, ckpt_path=tmp_path / "step=6.ckpt").scalars["vp_loss/heldout"].steps == [3, 7, 11, 14]
+
+
+def test_a_fit_without_a_table_does_not_show_the_last_ones(fit, tmp_path):
+    for callback, samples in ((vp.BatchAbnormality(), 96), (vp.OutputSensitivity(), 0)):
+        fit(Model(mlp()), [callback], *blob_loaders(), max_epochs=1, logger=CSVLogger(tmp_path, version=0))
+        assert len(vp.read_run(callback.folder).samples.get("index", ())) == samples
+
+
+def test_with_two_optimizers_the_table_follows_the_most_serious_finding():
+    scalars = {f"vp_loss/heldout/optimizer_{k}": vp.Curve([5], [k + 0.5]) for k in (0, 1)}
+    findings = {"memorisation": vp.Finding("memorisation", "harmful", "", values={"optimizer": 1})}
+    assert vp.compare_runs({"two": vp.Run(scalars, {}, findings=findings)}).table["heldout_loss"] == [1.5]

@@ -39,7 +39,7 @@ _SHAPE = 32
 #: The most of the budget that ranking the samples takes during a fit.
 _RANKING_SHARE = 0.05
 _LN10 = math.log(10)
-_ALPHA = MEMORISING, "Abnormality (above 0: memorised)"
+_ALPHA = MEMORISING, "Abnormality of the training set (near 0: it scores like new data)"
 _CHANCE = BAD_DATA, "Chance of so high a loss, log10 (below -3: bad)"
 
 
@@ -70,7 +70,7 @@ class BatchAbnormality(Diagnostic):
     tags = (
         *(Tag(f"vp_loss/{role}", chart=(MEMORISING, "Held-out and training loss")) for role in ("heldout", "train")),
         Tag("vp_abnormality/dataset", chart=_ALPHA),
-        Tag("vp_abnormality/batch", at_update=True, chart=_ALPHA),
+        Tag("vp_abnormality/batch", at_update=True),
         Tag("vp_loss/gap", chart=(MEMORISING, "Held-out minus training loss")),
         *(Tag(tag, at_update=True, chart=_CHANCE) for tag in ("vp_abnormality/log10_p/high", "vp_watch/log10_p")),
         Tag("vp_watch/count", chart=(BAD_DATA, "Batches flagged or skipped so far")),
@@ -120,7 +120,7 @@ class _AbnormalityMeter(Meter):
         callback._records[context.index] = self._watch.records if self._watch else []
         self._onset, self._memorisation = OnsetDetector(), Memorisation(context)
         self._scored, self._whole, self._absent, self._ranked_at = 0, False, self._heldout.absent, context.first_step
-        self._out_of_range, self._augmented = 0, False
+        self._out_of_range, self._augmented, self._grouped = 0, False, context.data.own_sampler
         self._gap: Gap | None = None
         # P-values wait here until the pipelines are known to agree.
         self._held_back: list[tuple[int, str, float]] = []
@@ -229,9 +229,12 @@ class _AbnormalityMeter(Meter):
         if "heldout" in scores and "train" in scores:
             scalars["vp_loss/gap"] = scores["heldout"].mean - scores["train"].mean
         self._memorisation.see(moment, scores)
-        self._scored = count_of(scores["heldout"].pieces) if "heldout" in scores else 0
-        if self._callback.train_data is None and context.data.repeats and context.data.form.sliceable:
-            self._augmented = context.data.leaks.transformed(sets["train"])
+        self._scored = (
+            count_of(scores["heldout"].pieces) if "heldout" in scores and scores["heldout"].mean.isfinite() else 0
+        )
+        if self._callback.train_data is None and context.data.form.sliceable:
+            size = context.data.training_set_size
+            self._augmented = size is not None and context.data.leaks.transformed(sets["train"], size)
         self._whole, self._absent = not self._heldout.shrunk, self._heldout.absent
         if self._watching() and self._watch and "heldout" in scores:
             scalars["vp_watch/count"] = self._watch.count
@@ -318,13 +321,12 @@ class _AbnormalityMeter(Meter):
     def findings(self, curves: Mapping[str, Curve]) -> Iterable[Finding]:
         notes, pipelines, ranking = self.context.notes, self._pipelines, self._table.ranking
         leaked, remedied = self._heldout.leaked, self._callback.train_data is not None
-        yield data_findings.heldout(self._scored, leaked, self._absent, pipelines, remedied)
+        yield data_findings.heldout(self._scored, leaked, self._absent, pipelines, remedied, self._augmented)
+        yield data_findings.samples(ranking)
         if notes.diverged:
             yield unclear("training diverged", "Mend that first")
             yield data_findings.untested_batches("training diverged")
             return
-        if ranking.columns or ranking.obstacle:
-            yield data_findings.samples(ranking)
         if leaked or self._absent:
             yield unclear(f"the held-out data {'has leaked' if leaked else 'is missing'}", "Mend that first")
         else:
@@ -345,7 +347,7 @@ class _AbnormalityMeter(Meter):
         else:
             ratio = self._gap.batch_size / len(self._gap.rate.losses)
             threshold = self._callback.watch_threshold if self._watching() else None
-            yield data_findings.batches(curves, notes.omitted, ratio, notes.step, threshold)
+            yield data_findings.batches(curves, notes.omitted, ratio, notes.step, threshold, self._grouped)
 
     def plots(self, curves: Mapping[str, Curve]) -> Iterable[tuple[str, Plot]]:
         return plots.large_deviations(self._gap) if self._gap else ()

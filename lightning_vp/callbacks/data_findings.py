@@ -16,13 +16,16 @@ _FEWEST_BATCHES = 50
 _NAMED = 5
 
 
-def heldout(size: int, leaked: float, absent: bool, pipelines: PipelineCheck, remedied: bool) -> Finding:
+def heldout(
+    size: int, leaked: float, absent: bool, pipelines: PipelineCheck, remedied: bool, augmented: bool
+) -> Finding:
     """Say whether the held-out data can be trusted.
 
     Args:
         size: the samples that were last scored.
         leaked: the share of them that are copies of training samples.
         remedied: whether `train_data` stands in for the training batches.
+        augmented: whether training's rows change from epoch to epoch.
     """
     if leaked:
         brief = (
@@ -31,19 +34,22 @@ def heldout(size: int, leaked: float, absent: bool, pipelines: PipelineCheck, re
         text = f"{brief} Until then your validation scores are too good, and memorisation cannot be measured."
         return Finding("heldout", "leaked", text, brief, ALARM, {"share": leaked})
     if absent or not size:
-        brief = "There is no held-out data. Give the fit a validation loader, or pass `heldout=`."
+        brief = "There is no held-out data. Give the fit a validation loader, or the callbacks `heldout=`."
         if not absent:
-            brief = "No held-out data has been scored. See what the run card says was left out."
+            brief = "There is no finite held-out loss. See what the run card says was left out."
         return Finding("heldout", "absent", f"{brief} Without it there is no gap to measure.", brief, OPEN - 1)
     if pipelines.differ:
         brief = f"The held-out data differs: {pipelines.difference}."
         advice = "The gap uses your `train_data`." if remedied and pipelines.harder == "training" else pipelines.remedy
         return Finding("heldout", "differs", f"{brief} {pipelines.evidence} {advice}", brief, NOTICE + 2)
+    if augmented:
+        brief = "No leak was seen, but augmentation would hide one. To check, pass `train_data=` without augmentation."
+        return Finding("heldout", "ok", brief, rank=OPEN + 1)
     brief = f"The held-out data shows no leak: {size:,} of its rows were compared with the training rows"
-    alike = "It was not seen to score unlike new training data."
+    alike = "It scores like new training data, as far as was tested."
     if pipelines.unpaid:
         alike = "The budget did not pay for testing whether it scores like new training data."
-    text = f"{brief}. {alike} Copies that augmentation has changed would not be found."
+    text = f"{brief}. {alike}"
     return Finding("heldout", "ok", text, f"{brief}.", CLEAR + 3)
 
 
@@ -64,12 +70,18 @@ def untested_batches(reason: str) -> Finding:
 
 
 def batches(
-    curves: Mapping[str, Curve], omitted: Callable[[str], int], ratio: float, watched: int, threshold: float | None
+    curves: Mapping[str, Curve],
+    omitted: Callable[[str], int],
+    ratio: float,
+    watched: int,
+    threshold: float | None,
+    grouped: bool = False,
 ) -> Finding:
     """Say whether batches had an abnormally high loss: of all `watched` ones, or else of those that were measured.
 
     Args:
         ratio: the size of a batch over that of the held-out sample.
+        grouped: whether a sampler of the user's own makes the batches.
     """
     total = curves["vp_watch/count"].values[-1] if threshold and "vp_watch/count" in curves else None
     tag = "vp_abnormality/log10_p/high" if total is None else "vp_watch/log10_p"
@@ -80,16 +92,17 @@ def batches(
         advice = "Look at `abnormal_batches`, or the vp_watch text"
     else:
         count, tested, level, kind = sum(x < -3 for x in log10_ps), len(log10_ps), 1e-3, "measured batches"
-        advice = "Pass `watch=True` to test every batch"
+        advice = "`vp.diagnostics(watch=True)` tests them all"
     evidence = f"{count:,} of {tested:,} {kind} had an abnormally high loss"
     chance = f"At p < {level:g}, chance alone gives about {tested * level:.2g}."
     if count and _beyond_chance(count, tested, level, min(log10_ps, default=0), ratio):
+        if grouped:
+            return untested_batches(f"{evidence}, but your sampler may group hard samples, as by length")
         brief = f"Some batches are abnormal: {evidence}. {advice}."
         return Finding("batches", "abnormal", f"{brief} {chance}", brief, ALARM + 2, {"count": count, "tested": tested})
     if total is None or tested < _FEWEST_BATCHES:
-        return untested_batches(
-            f"only {tested:,} {'was' if tested == 1 else 'were'} tested. {advice if total is None else 'Train on'}"
-        )
+        few = f"only {tested:,} were" if tested > 1 else "only one was" if tested else "none was"
+        return untested_batches(f"{few} tested. {advice if total is None else 'Train on'}")
     brief = f"No batch stands out beyond chance: {evidence}."
     text = f"{brief} {chance} This says nothing of wrong labels that are scattered over all batches: see the samples."
     return Finding("batches", "none", text, brief, CLEAR + 1, {"count": count, "tested": tested})
@@ -98,22 +111,22 @@ def batches(
 def samples(ranking: Ranking) -> Finding:
     """Name the training samples that stand out."""
     if not ranking.columns:
-        brief = "There is no table of samples. The run card says why."
-        return Finding("samples", "unclear", f"There is no table of samples: {ranking.obstacle}.", brief, CLEAR + 5)
+        text = f"There is no table of samples: {ranking.obstacle or 'the samples are ranked later in the fit'}."
+        brief = "There is no table of samples. The run card says why." if ranking.obstacle else text
+        return Finding("samples", "unclear", text, brief, CLEAR + 5)
     found, total = ranking.indices(), len(ranking.columns["index"])
     first = ", ".join(map(str, (found or ranking.columns["index"].tolist())[:_NAMED]))
-    if found:
-        memorised = len(ranking.indices(MEMORISED))
-        brief = (
-            f"{len(found):,} of {total:,} training samples stand out. Check their labels, from the hardest: {first}."
+    if not found:  # a model that fits wrong labels early leaves none that stands out, so this clears nothing
+        reason = (
+            "No training sample stands far out"
+            if ranking.judged
+            else "The training samples were seen too few times to judge"
         )
-        text = (
-            f"{brief} Their losses stayed far above the others' for much of the fit. The model then memorised "
-            f"{memorised:,} of them, and never learnt {len(found) - memorised:,}. They may be hard, and not wrong."
-        )
-        return Finding("samples", "suspect", text, brief, NOTICE + 1, {"count": len(found), "memorised": memorised})
-    if ranking.judged < total / 2:
-        text = f"The training samples were seen too few times to judge. The hardest so far are {first}."
-        return Finding("samples", "unclear", text, rank=OPEN + 1)
-    brief = f"None of {ranking.judged:,} training samples stands out. The hardest are {first}."
-    return Finding("samples", "none", f"{brief} Look at those first if you doubt the labels.", brief, CLEAR + 1)
+        return Finding("samples", "unclear", f"{reason}. If you doubt the labels, start with {first}.", rank=CLEAR + 1)
+    memorised, verb = len(ranking.indices(MEMORISED)), "stands" if len(found) == 1 else "stand"
+    brief = f"{len(found):,} of {total:,} training samples {verb} out. Check the labels, starting with {first}."
+    text = (
+        f"{brief} Their losses stayed far above the others' for much of the fit. The model then memorised "
+        f"{memorised:,} of them, and never learnt {len(found) - memorised:,}. They may be hard, and not wrong."
+    )
+    return Finding("samples", "suspect", text, brief, NOTICE + 1, {"count": len(found), "memorised": memorised})

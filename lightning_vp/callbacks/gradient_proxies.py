@@ -68,7 +68,7 @@ class GradientProxies(Diagnostic):
     tags = (
         _of_update(SELF_INFLUENCE, chart=(RANKING, "Self-influence (it ranks runs, and lies above the gap)")),
         *map(_sum, ("vp_bound/<s>[/comparable]", "vp_summary/<s>[/sgd_proxy]", "vp_loss/sub_gaussian")),
-        _of_update("vp_sensitivity/<s>/debiased", chart=(RANKING, "Sensitivity to virtual noise")),
+        _of_update("vp_sensitivity/<s>/debiased"),
         _of_update("vp_information/<s>[/sgd_proxy]", chart=(RANKING, "Information")),
         _of_update(NOISE_SCALE, band=True, chart=(NOISY, "Noise scale, in samples")),
         _of_update(f"{NOISE_SCALE}/at_least", chart=(NOISY, "Lower limit of the noise scale, where no more is known")),

@@ -1,6 +1,6 @@
 """The verdict on memorisation. An all-clear needs evidence, as an alarm does."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from lightning_vp.engine.moment import Moment
 from lightning_vp.probing import contents
 from lightning_vp.probing.passes import Scores
 from lightning_vp.probing.pieces import Piece
-from lightning_vp.reporting.findings import ALARM, CLEAR, OPEN, Finding, interval
+from lightning_vp.reporting.findings import ALARM, CLEAR, NOTICE, OPEN, Finding, interval
 from lightning_vp.reporting.reading import band_tags
 
 #: Shares of the lowest held-out loss: a rise that matters, and one that must be ruled out for "it has not risen".
@@ -21,6 +21,8 @@ from lightning_vp.reporting.reading import band_tags
 _RISEN, _NOT_RISEN = 0.05, 0.1
 #: The lowest of several looks is low by chance too, so a rise needs more than the usual 1.96 standard errors.
 _CRITICAL = 2.6
+#: Where outliers blur the mean, the ranks may show the rise instead. The mean must still support them.
+_SUPPORTED = 1.64
 #: A small gap is below this share of the samples' spread, and of the held-out loss or else the second of its fall.
 _SMALL, _SMALL_OF_THE_FALL = 0.25, 0.05
 _FEWEST_LOOKS = 3
@@ -134,12 +136,22 @@ class Memorisation:
         rise, lowest = self._curve.rise, self._curve.lowest
         if rise is None or lowest is None or rise.value < _RISEN * abs(lowest.losses.mean()):
             return False
-        return max(rise.score, rise.rank_score - 0.5) > _CRITICAL
+        return rise.score > _CRITICAL or (rise.score > _SUPPORTED and rise.rank_score > _CRITICAL)
+
+    def _unseen(self) -> str | None:
+        """Return when the gap opened unseen, if the lowest loss may lie there."""
+        (step, first, gap), best, leap = self._curve.first, self._curve.best, self._curve.leap
+        if best is None or self._gap is None or not self._gap.value > self._gap.error:
+            return None
+        lowest = best.losses.mean().item()
+        if gap > self._gap.value / 2 and lowest > first - _RISEN * abs(first):
+            return f"before step {step:,}, the first measured"
+        return f"between steps {leap[0]:,} and {leap[1]:,}" if leap and lowest > (1 - _NOT_RISEN) * leap[2] else None
 
     def _steady(self) -> bool:
         """Say whether the held-out loss is shown not to have risen."""
         rise, lowest = self._curve.rise, self._curve.lowest
-        if rise is None or lowest is None or self._curve.looks < _FEWEST_LOOKS or self._risen():
+        if rise is None or lowest is None or self._curve.looks < _FEWEST_LOOKS or self._risen() or self._unseen():
             return False
         scale = abs(lowest.losses.mean().item())
         return rise.upper <= _NOT_RISEN * scale * (2 if rise.value < _RISEN * scale else 1)
@@ -153,11 +165,12 @@ class Memorisation:
         if latest.train[0] > mean - _RISEN * abs(mean) and not 0 <= 2 * latest.train[1] < median:
             return None
         head, where = "Memorisation is harmful: the held-out loss", f"step {lowest.step:,} (epoch {lowest.epoch:,})"
-        brief = f"{head} has risen by {interval(rise)} since {where}. Stop near there."
+        earlier = " or before" * (lowest.step == self._curve.first[0])
+        brief = f"{head} has risen by {interval(rise)} since {where}. Stop near there{earlier}."
         text = (
-            f"{head} was lowest at {where}, and has since risen by {interval(rise)} while the training loss fell. "
-            f"{evidence} Stop near the lowest step, as `EarlyStopping` would, or add data, augmentation or weight "
-            "decay. Accuracy may still rise while a loss does, so check your own metric too."
+            f"{head} was lowest at {where}{earlier}, and has since risen by {interval(rise)} while the training "
+            f"loss fell. {evidence} Stop near the lowest step, as `EarlyStopping` would, or add data, augmentation "
+            "or weight decay. Accuracy may still rise while a loss does, so check your own metric too."
         )
         values |= {"best_step": lowest.step, "best_epoch": lowest.epoch, "rise": rise.value, "rise_error": rise.error}
         return Finding("memorisation", "harmful", text, brief, ALARM + 1, values)
@@ -166,7 +179,15 @@ class Memorisation:
         heldout, gap, harder = self._heldout, self._gap, given.harder
         if gap is None or heldout is None:
             return unclear("there is no training loss to compare with yet", "Train on", evidence, values)
-        by_loss = max(_SMALL * abs(heldout.value), _SMALL_OF_THE_FALL * (self._curve.first - heldout.value))
+        if self._risen() and harder != "heldout":
+            found = unclear(
+                "the held-out loss has risen, but the training loss has not fallen",
+                "Lower the learning rate",
+                evidence,
+                values,
+            )
+            return replace(found, rank=NOTICE)
+        by_loss = max(_SMALL * abs(heldout.value), _SMALL_OF_THE_FALL * (self._curve.first[1] - heldout.value))
         small = gap.upper <= min(_SMALL * self._spread, by_loss) and gap.rank_score < 2 * _CRITICAL
         hidden = given.suspects >= _MANY_SUSPECTS or gap.score < -_CRITICAL
         if small and given.checked and not hidden and harder in (None, "heldout"):
@@ -175,8 +196,8 @@ class Memorisation:
             text = f"There is no memorisation to speak of. {evidence} {advice}"
             return Finding("memorisation", "none", text, brief, CLEAR, values)
         if self._curve.rise and self._curve.lowest:
-            change = f"{interval(self._curve.rise)} since step {self._curve.lowest.step:,}, its lowest before"
-            evidence += f" The held-out loss has changed by {change}."
+            change = f"step {self._curve.lowest.step:,}, the held-out loss has changed by {interval(self._curve.rise)}"
+            evidence += f" From its lowest earlier value, at {change}."
         shown, steady = gap.value > gap.error or gap.rank_score > _CRITICAL, self._steady()
         if shown and steady and harder in (None, "training"):
             size = f"the gap is {'at least ' * bool(harder)}{interval(gap)}"
@@ -192,8 +213,8 @@ class Memorisation:
             return "some training samples score so badly that they may hide a gap", "Check their labels first"
         if given.harder:
             return _UNLIKE[given.harder]
-        if self._risen():
-            return "the held-out loss has risen, but the training loss has not fallen", "Lower the learning rate"
+        if unseen := self._unseen():
+            return f"the gap, {interval(gap)}, opened {unseen}", "Measure more often there, with `every_n_steps`"
         remedy = "Raise `budget`, or pass `every_n_steps`"
         if given.whole and self._curve.looks >= _FEWEST_LOOKS:
             split = self._keyed is not None and self._keyed[1]

@@ -15,6 +15,7 @@ from lightning_vp.reporting.run_card import table
 
 VERDICTS = NEITHER, MEMORISED, NEVER_LEARNT = "neither", "memorised", "never learnt"
 _FEWEST_VISITS, _FEWEST_SAMPLES, _SHOWN = 3, 20, 10
+_FEWEST_OF_A_CLASS = 5
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,14 @@ class Ranking:
         return count if count >= _FEWEST_SAMPLES else 0
 
 
-def _verdicts(visits: Any, mean: Any, last: Any, poor: Any, classifies: bool) -> np.ndarray:
+def _class_medians(mean: Any, labels: Any) -> Any:
+    """Return for each sample the median loss of its class, or 0 where that has too few samples to tell."""
+    _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    middles = mean[np.lexsort((mean, classes))][counts.cumsum() - counts // 2 - 1]
+    return np.where(counts >= _FEWEST_OF_A_CLASS, middles, 0)[classes]
+
+
+def _verdicts(visits: Any, mean: Any, last: Any, poor: Any, labels: Any, classifies: bool) -> np.ndarray:
     judged = visits >= _FEWEST_VISITS
     if len(usual := mean[judged & np.isfinite(mean)]) < _FEWEST_SAMPLES:
         return np.zeros(len(mean), dtype=np.int64)
@@ -55,6 +63,7 @@ def _verdicts(visits: Any, mean: Any, last: Any, poor: Any, classifies: bool) ->
     if classifies:  # the second way to stand out is that of a sample which was memorised early in a long fit
         often = (poor >= np.clip(visits / 2, _FEWEST_VISITS, 10)) & (mean > 2 * median)
         high, learnt = often | ((visits * mean > 10) & (mean > 8 * np.quantile(usual, 0.75))), last < math.log(2)
+        high &= mean > 2 * _class_medians(mean, labels)  # or all of a rare class would stand out
     else:
         low, upper = np.quantile(np.sqrt(usual - (floor := min(usual.min(), 0))), [0.25, 0.75])
         high = mean - floor > max((upper + 3 * (upper - low)) ** 2, 1.2 * (median - floor))
@@ -80,11 +89,11 @@ class SampleTable:
         elif not len(index := np.flatnonzero(totals[0].numpy())):
             self.ranking = Ranking(obstacle="no sample had a finite loss")
         else:
-            visits, losses, margins, poor, first, last = totals.numpy()[:, index].astype(np.float64)
+            visits, losses, margins, poor, first, last, labels = totals.numpy()[:, index].astype(np.float64)
             mean, margin = losses / visits, margins / visits
             columns = {"index": index, "visits": visits.astype(np.int64), "first_loss": first, "mean_loss": mean}
             columns |= {"last_loss": last} | ({} if np.isnan(margin).any() else {"mean_margin": margin})
-            columns["verdict"] = _verdicts(visits, mean, last, poor, self._history.classifies)
+            columns["verdict"] = _verdicts(visits, mean, last, poor, labels, self._history.classifies)
             order = np.argsort(columns.get("mean_margin", -mean), kind="stable")
             self.ranking = Ranking({name: column[order] for name, column in columns.items()})
         return self.ranking

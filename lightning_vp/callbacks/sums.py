@@ -50,11 +50,6 @@ class Sums:
         self._unpublished: dict[str, Tensor] = {}
         self._complete = set(() if context.data.resumed else context.unbroken)
         self._late = set(context.unbroken) - self._complete
-        context.notes.fact(
-            "Sums",
-            "They use the deviation from the held-out gradient and the sensitivity, in the reference geometry: as the "
-            "paper has them in the summary, and debiased in the information and the bound. None is a certificate",
-        )
 
     def record(self, steps: Sequence[int], rates: Sequence[Sequence[float | Tensor]], applied: Tensor) -> None:
         """Add some updates' learning rates."""

@@ -14,6 +14,10 @@ def digest(keys: Tensor) -> int:
     return zlib.crc32(keys.numpy().tobytes())
 
 
+#: A training loss that falls by this factor between two looks has leapt.
+_LEAP = 10
+
+
 @dataclass(frozen=True)
 class Look:
     """The held-out losses at one step.
@@ -34,15 +38,18 @@ class LearningCurve:
     """Keeps the latest look and the lowest before it. A sample that grows keeps its first members, so looks pair up.
 
     Attributes:
-        first: the mean loss at the first look.
+        first: the first look's step, its mean loss, and its gap or else 0.
         rise: the latest loss minus the lowest before it.
+        leap: the steps of the last two looks between which the training set was fitted at one go, and the lower of
+            their losses. A far lower one may lie between them.
     """
 
     def __init__(self) -> None:
-        self.looks, self.first = 0, 0.0
+        self.looks, self.first = 0, (0, 0.0, 0.0)
         self.latest: Look | None = None
         self.lowest: Look | None = None
         self.rise: Difference | None = None
+        self.leap: tuple[int, int, float] | None = None
 
     @property
     def best(self) -> Look | None:
@@ -53,9 +60,14 @@ class LearningCurve:
         """Take a look, with a key for each of its samples. One at the step of the latest replaces that."""
         if self.latest is None or look.step != self.latest.step:
             self.lowest, self.looks = self.best, self.looks + 1
+        if self.latest and look.train:
+            before, now = self.latest.losses.mean().item(), look.losses.mean().item()
+            if 0 <= look.train[0] < min((self.latest.train or (before,))[0] / _LEAP, now / 2):
+                self.leap = self.latest.step, look.step, min(before, now)
         self.latest = look
         if self.lowest is None:
-            self.first = look.losses.mean().item()
+            mean = look.losses.mean().item()
+            self.first = look.step, mean, mean - look.train[0] if look.train else 0.0
         elif digest(keys[: (count := len(self.lowest.losses))]) == self.lowest.samples:
             self.rise = paired(look.losses[:count], self.lowest.losses)
         else:
@@ -64,10 +76,12 @@ class LearningCurve:
     def state_dict(self) -> dict[str, Any]:
         """Return the state in plain containers."""
         looks = {name: look and asdict(look) for name, look in (("latest", self.latest), ("lowest", self.lowest))}
-        return {"looks": self.looks, "first": self.first, "rise": self.rise and tuple(self.rise), **looks}
+        rise = self.rise and tuple(self.rise)
+        return {"looks": self.looks, "first": self.first, "rise": rise, "leap": self.leap, **looks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from `state_dict`."""
         self.looks, self.first, self.rise = state["looks"], state["first"], state["rise"] and Difference(*state["rise"])
+        self.leap = state["leap"]
         looks = (state[name] and Look(**state[name]) for name in ("latest", "lowest"))
         self.latest, self.lowest = (look and replace(look, losses=look.losses.cpu()) for look in looks)

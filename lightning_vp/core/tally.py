@@ -56,11 +56,11 @@ class Tally:
         return changes >= 8 and changes > chance / 2 * (visits - int(counts.sum()))
 
     def pool(self, ranks: Ranks) -> Tensor:
-        """Return all processes' `sums` and `ends` as six rows. The first process keeps the sums."""
+        """Return all processes' `sums`, `ends` and labels as seven rows. The first process keeps the sums."""
         if ranks.size > 1:
             latest = ranks.max(self.times.clone())
             self.ends, self.times = ranks.max(torch.where(self.times == latest, self.ends, -torch.inf)), latest
-        pooled = torch.cat([ranks.sum(self.sums), self.ends])[:, :-1]
+        pooled = torch.cat([ranks.sum(self.sums), self.ends, ranks.max(self._labels.clone())[None].float()])[:, :-1]
         if ranks.rank:
             self.sums.zero_()
         return pooled

@@ -14,6 +14,7 @@ _GROWTH, _SECONDS = 1.25, 30.0
 _PICTURES, _PICTURE = 0.05, 0.5
 #: With `every_n_steps` there is also one each time that the fit has grown this many times, from this step on.
 _PICTURE_GROWTH, _FIRST_PICTURE = 4, 100
+_RUNNING = "while the fit was running"
 
 
 class Bulletin:
@@ -46,11 +47,11 @@ class Bulletin:
         for diagnostic in self._diagnostics:
             diagnostic.findings, diagnostic.folder = by_topic(report.findings), report.folder
 
-    def _draw(self, trajectories: Collection[Trajectory], everything: bool) -> None:
-        state, suffix = self._state, next((trajectory.suffix for trajectory in trajectories), "")
+    def _draw(self, trajectories: Collection[Trajectory], status: str, everything: bool) -> None:
+        state = self._state
         plots = (plot for trajectory in trajectories if everything for plot in trajectory.plots())
         self._drawn_at = state.step - state.first_step
-        state.guard.attempt("Drawing the plots", lambda: self._report.draw(state.step, suffix, plots), together=False)
+        state.guard.attempt("Drawing the plots", lambda: self._report.draw(state.step, status, plots), together=False)
 
     def _hand_out(self, card: str) -> None:
         for diagnostic in self._diagnostics:
@@ -69,13 +70,13 @@ class Bulletin:
         paid = steps - self._drawn_at >= max(_PICTURE * second / (_PICTURES * self._diagnostics[0].budget), steps / 10)
         asked = any(x.every_n_steps for x in self._diagnostics)
         if self._draws and (paid or (asked and steps >= max(_PICTURE_GROWTH * self._drawn_at, _FIRST_PICTURE))):
-            self._draw(trajectories, everything=False)
-        self._hand_out(self._report.write(self._state.step, "while the fit was running"))
+            self._draw(trajectories, _RUNNING, everything=False)
+        self._hand_out(self._report.write(self._state.step, _RUNNING))
         self._written = steps, time.monotonic()
 
     def close(self, trajectories: Collection[Trajectory], status: str) -> None:
         """Write everything for the last time."""
         self._gather(trajectories)
         if self._draws:
-            self._draw(trajectories, everything=True)
+            self._draw(trajectories, status, everything=True)
         self._hand_out(self._report.finish(self._state.step, status))

@@ -104,6 +104,12 @@ class FitData:
         return all(map(loaders.shuffles, loaders.loaders_in(self._trainer.train_dataloader)))
 
     @property
+    def own_sampler(self) -> bool:
+        """Whether the user's code chooses the samples of a batch, and so may put similar ones together."""
+        members = loaders.loaders_in(self._trainer.train_dataloader)
+        return not all(loaders.is_stream(x) or loaders.shuffles(x) or loaders.known_indices(x) for x in members)
+
+    @property
     def repeats(self) -> bool:
         """Whether one fixed training set is known to come round each epoch."""
         members = loaders.loaders_in(self._trainer.train_dataloader)

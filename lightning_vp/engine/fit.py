@@ -24,6 +24,7 @@ from lightning_vp.probing.observers import HandlerError
 from lightning_vp.probing.passes import loss_in
 from lightning_vp.probing.pieces import lined_up
 from lightning_vp.probing.replay import TrainingStep
+from lightning_vp.reporting.report import ENDED
 from lightning_vp.reporting.tags import Catalogue
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
@@ -113,6 +114,7 @@ class Fit:
         state.step = state.first_step = state.report.first_step = self._current_step()
         refusals.check_optimizers(self._trainer, self._diagnostics)
         state.monitors.find(self._diagnostics)
+        state.report.clear()
         if saved and self._trainer.global_step == saved["global_step"] > 0:
             self._saved, self._saved_health = dict(saved["trajectories"]), saved.get("health")
             if state.history:
@@ -325,7 +327,7 @@ class Fit:
                     "through `self.optimizers()` with `use_pl_optimizer=True`."
                 )
         self._bulletin.check_health(trajectories, final=True)
-        self._bulletin.close(trajectories, "the end of the fit")
+        self._bulletin.close(trajectories, ENDED)
         self.final_state = self.state_dict()
 
     def interrupt(self, error: BaseException) -> None:

@@ -21,6 +21,10 @@ _LONGEST_UNREAD = 1000
 _FIRST_SAMPLES, _RECENT = 16, 20
 #: A loss has exploded once it has been this many times its start for `_RECENT` batches, or for the rest of the fit.
 _EXPLODED, _FEWEST = 10, 5
+#: The same factor for a loss that can be negative, which may start anywhere near 0.
+_EXPLODED_SIGNED = 100
+#: It has collapsed if it has given back half of a fall that was so many times the spread between batches.
+_CLEAR_FALL = 4
 #: A gradient scaler skips updates that are not finite. So many in a row are no search for the right scale.
 _STALLED = 50
 
@@ -52,6 +56,8 @@ class Health:
         self._first: list[float] = []
         self._recent: deque[float] = deque(maxlen=_RECENT)
         self._wanted, self._signed, self._broken = 0, False, ""
+        # The lowest median of `_RECENT` batches, and the level that lies halfway from there back to the start.
+        self._lowest, self._halfway, self._seen = math.inf, math.inf, 0
 
     def start(self, rows: int, saved: dict[str, Any] | None) -> None:
         """Begin with batches of `rows`. Where a resumed fit has no `saved` state, its start is not known."""
@@ -60,6 +66,7 @@ class Health:
             self._first, self._signed = list(saved["first"]), saved["signed"]
             self._runs = {kind: _Run(**run) for kind, run in saved["runs"].items()}
             self._recent.extend(saved["recent"])
+            self._lowest, self._halfway = saved["lowest"]
 
     def note_loss(self, step: int, loss: Tensor) -> bool:
         """Take what the step returned for a batch. Say whether it is time to `look`."""
@@ -71,6 +78,22 @@ class Health:
         """Take, for some updates, whether their gradient was finite."""
         self._gradients.append((steps, finite.view(-1)))
 
+    def _note_size(self, step: int, loss: float) -> None:
+        self._first += [loss] * (len(self._first) < self._wanted)
+        self._signed, self._seen = self._signed or loss < 0, self._seen + 1
+        self._recent.append(loss)
+        if not self._first:
+            return
+        if self._seen % _RECENT == 0 and (level := statistics.median(self._recent)) < self._lowest:
+            fall, spread = (
+                statistics.fmean(self._first) - level,
+                statistics.median(abs(x - level) for x in self._recent),
+            )
+            self._lowest, self._halfway = level, level + fall / 2 if fall > _CLEAR_FALL * 1.5 * spread else math.inf
+        size = max(map(abs, self._first))
+        exploded = _EXPLODED_SIGNED * max(size, 1) if self._signed else _EXPLODED * size or math.inf
+        self._runs["size"].note(step, loss > min(exploded, self._halfway))
+
     def look(self, final: bool) -> None:
         """Read what has been noted. This waits for the device."""
         steps, losses, gradients = self._steps, self._losses, self._gradients
@@ -79,10 +102,7 @@ class Health:
         for step, loss in zip(steps, torch.stack(losses).tolist() if losses else (), strict=True):
             self._runs["loss"].note(step, not math.isfinite(loss := loss * factor))
             if math.isfinite(loss):
-                self._first += [loss] * (len(self._first) < self._wanted)
-                self._signed |= loss < 0
-                self._recent.append(loss)
-                self._runs["size"].note(step, not self._signed and 0 < _EXPLODED * max(self._first, default=0) < loss)
+                self._note_size(step, loss)
         flags = torch.cat([finite for _, finite in gradients]).tolist() if gradients else ()
         for step, finite in zip((step for steps, _ in gradients for step in steps), flags, strict=True):
             self._runs["gradient"].note(step, not finite)
@@ -116,13 +136,18 @@ class Health:
             return Finding("training", "diverged", text, brief, ALARM - 1, {"step": first})
         if self.diverged:
             first, level = self._runs["size"].since or 0, statistics.median(self._recent)
+            course = (
+                f"fell to {self._lowest:.3g}, and is back at"
+                if self._halfway < math.inf
+                else f"went from {start:.3g} to"
+            )
             brief = (
-                f"Training diverged at step {first:,}: its loss went from {start:.3g} to about {level:.3g}. "
+                f"Training diverged at step {first:,}: its loss {course} about {level:.3g}. "
                 "Lower the learning rate or clip the gradient."
             )
-            text = f"{brief} The loss has been over {_EXPLODED} times its start in every batch since that step."
+            text = f"{brief} The loss began at {start:.3g}, and has been far too high in every batch since that step."
             return Finding("training", "diverged", text, brief, ALARM - 1, {"step": first})
-        brief, advice = "Training is stable: its weights are finite", ""
+        brief, advice = "Training has kept its weights finite. Its own losses were not seen", ""
         if len(self._recent) > 1:
             now = mean_of(torch.tensor(self._recent, dtype=torch.float64))
             began = f"went from {start:.3g} to" if start is not None else "is"
@@ -130,9 +155,15 @@ class Health:
             if start is not None and len(self._recent) == _RECENT and now.value > start - 0.02 * abs(start):
                 advice = " It has not clearly fallen, so check the learning rate and the labels."
         text = f"{brief} (95%, over the last {len(self._recent)} batches)." if len(self._recent) > 1 else f"{brief}."
-        return Finding("training", "ok", text + (advice or " Nothing needs doing."), f"{brief}.{advice}", CLEAR + 2)
+        return Finding("training", "ok", text + advice, f"{brief}.{advice}", CLEAR + 2)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state as of the latest `look`, in plain containers."""
         runs = {kind: asdict(run) for kind, run in self._runs.items()}
-        return {"first": list(self._first), "signed": self._signed, "runs": runs, "recent": list(self._recent)}
+        return {
+            "first": list(self._first),
+            "signed": self._signed,
+            "runs": runs,
+            "recent": list(self._recent),
+            "lowest": (self._lowest, self._halfway),
+        }

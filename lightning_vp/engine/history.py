@@ -66,7 +66,7 @@ class History:
 
     def __init__(self, stage: Stage, ranks: Ranks) -> None:
         self._stage, self._trainer, self._ranks, self._obstacle = stage, stage.trainer, ranks, ""
-        self._revisits = row_order.Revisits(proven=True)
+        self._revisits = row_order.Revisits(trusted=True)
         self._tally: Tally | None = None
         self._saved: dict[str, Any] | None = None
         self._dataset: Any = None
@@ -264,7 +264,9 @@ class History:
     def _settle(self) -> None:
         self._drain()
         if self._tally and self._tally.labels_wander():
-            self._give_up(_NOT_ITEMS if not self._revisits.proven() else _CHANGED if self._proven else _UNPROVEN)
+            self._give_up(
+                _NOT_ITEMS if self._revisits.doubt() == "unproven" else _CHANGED if self._proven else _UNPROVEN
+            )
 
     def _doubt(self) -> str:
         if self._obstacle or not self._read + self._unread:
@@ -283,8 +285,9 @@ class History:
         loader = self._trainer.train_dataloader
         if not any(doubts) and self._ranks.size > 1 and (len(set(marks)) > 1 or not internals.is_dealt_out(loader)):
             return "the processes may hold different data sets. To get it, deal one out with a `DistributedSampler`"
-        if not any(doubts) and not any(self._ranks.gather(self._revisits.proven())):
-            return _NOT_ITEMS
+        orders = self._ranks.gather(self._revisits.doubt())
+        if not any(doubts) and ("changed" in orders or all(orders)):
+            return _CHANGED if "changed" in orders else _NOT_ITEMS
         if any(doubts) or not any(proofs) or self._tally is None:
             return max(doubts) or _UNPROVEN
         return self._tally.pool(self._ranks).cpu()
@@ -299,7 +302,12 @@ class History:
         if self._tally is None or self._doubt():
             return self._saved
         flags = {"time": self._time, "proven": self._proven, "time_major": self._time_major, "handed": self._handed}
-        return {"marks": self._marks, "tally": self._tally.state_dict(), "ordered": self._revisits.proven(), **flags}
+        return {
+            "marks": self._marks,
+            "tally": self._tally.state_dict(),
+            "ordered": self._revisits.doubt() is None,
+            **flags,
+        }
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """Continue from `state_dict` at the first batch, if the data set looks the same."""

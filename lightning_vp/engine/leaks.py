@@ -95,13 +95,17 @@ class Leaks:
             )
         return finding.leak
 
-    def transformed(self, pieces: Sequence[Piece]) -> bool:
-        """Say whether a later epoch's batches hold rows that the first did not, as under augmentation."""
+    def transformed(self, pieces: Sequence[Piece], size: int) -> bool:
+        """Say whether a later epoch's batches hold rows that the first did not, as under augmentation.
+
+        Args:
+            size: that of the training set. After a resume the first epoch may have shown only a part of it.
+        """
         train = self._train
         if self._transformed is None and all(self._ranks.gather(train.renewed and bool(pieces))):
             sides = [contents.fingerprint(piece.data, piece.rows) for piece in pieces[:8]], train.noted
             now, first = (torch.cat(self._everyones(side)).sum(1) for side in sides)
-            noted = min(len(first) / sum(self._ranks.gather(train.rows)), 1)
+            noted = min(len(first) / max(sum(self._ranks.gather(train.rows)), size), 1)
             expected = 0.8 * noted * len(now)  # some rows are left over in each epoch
             self._transformed = bool(torch.isin(now, first).sum() < expected - 3 * (expected * (1 - noted)) ** 0.5)
         return bool(self._transformed)

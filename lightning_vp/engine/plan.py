@@ -201,4 +201,6 @@ class Plan:
         if not self._paced:
             return "The steps are set by every_n_steps"
         spent = self._setup + (self._last.spent if self._last else 0)
-        return f"Within a budget of {self._share:.1%}, the measurements before the last count as {spent:,.0f} steps"
+        return (
+            f"Paced by a budget of {self._share:.1%}. Measuring before the end cost about {spent:,.0f} training steps"
+        )

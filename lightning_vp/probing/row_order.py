@@ -90,31 +90,43 @@ class Revisits:
     """Shows that the user's data code keeps rows in the sampler's order, without running that code.
 
     If it does, some part of an index's row, such as its label, is the same again when the index comes in another batch.
+
+    Args:
+        trusted: the order needs no proof. It is doubted only if no part stays, as when a data set reshuffles itself.
     """
 
-    def __init__(self, proven: bool) -> None:
-        self._proven, self._rows = proven, 0
+    def __init__(self, trusted: bool) -> None:
+        self._trusted = trusted
+        self._verdict: tuple[int, str | None] | None = None
         self._first: dict[int, tuple[int, Tensor, int]] = {}
         self._pairs: list[tuple[Tensor, int, Tensor, int]] = []
 
     def note(self, indices: Sequence[int], batch: Any) -> None:
         """Look at a batch before its step. Nothing is read on the host."""
-        if self._proven or len(self._pairs) >= _COMPARED:
+        if len(self._pairs) >= _COMPARED:
             return
         places = tuple(map(int, indices))
         mark, known = hash(places), [(row, self._first[x]) for row, x in enumerate(places) if x in self._first]
-        again = [(row, first) for row, first in known if first[0] != mark]
+        again = [(row, first) for row, first in known if self._trusted or first[0] != mark]
         fresh = len(self._first) < _NOTED and len(known) < len(places)
         if (again or fresh) and (now := _signatures(batch, len(places))) is not None:
             self._pairs += [(now, row, then, at) for row, (_, then, at) in again if then.shape[1] == now.shape[1]]
             for row, index in enumerate(places if fresh else ()):
                 self._first.setdefault(index, (mark, now, row))
 
-    def proven(self) -> bool:
-        """Say whether the order is known to be kept. This waits for the device."""
-        if not self._proven and self._pairs:
-            pairs = [x for x in self._pairs if x[0].shape[1] == self._pairs[0][0].shape[1]]
-            changed = torch.stack([now[row] != then[at] for now, row, then, at in pairs]).sum(0)
-            telling = torch.stack([(now != now[row]).float().mean(0) for now, row, _, _ in pairs]).sum(0)
-            self._proven = bool(((telling >= _TELLING) & (changed <= _STRAY * telling)).any())
-        return self._proven
+    def doubt(self) -> str | None:
+        """Return "changed" if an index has stood for other rows, or "unproven". This waits for the device."""
+        if self._verdict and self._verdict[0] == len(self._pairs):
+            return self._verdict[1]
+        self._verdict = len(self._pairs), self._judge()
+        return self._verdict[1]
+
+    def _judge(self) -> str | None:
+        telling = changed = torch.zeros(1)
+        if pairs := [x for x in self._pairs if x[0].shape[1] == self._pairs[0][0].shape[1]]:
+            changed = torch.stack([now[row] != then[at] for now, row, then, at in pairs]).sum(0).cpu()
+            telling = torch.stack([(now != now[row]).float().mean(0) for now, row, _, _ in pairs]).sum(0).cpu()
+        told = telling >= _TELLING
+        if self._trusted:
+            return "changed" if told.any() and (changed > telling / 2)[told].all() else None
+        return None if (changed <= _STRAY * telling)[told].any() else "unproven"

@@ -37,7 +37,11 @@ class Clock:
             self._spent += time.perf_counter() - self._entered
 
     @property
+    def seconds(self) -> float:
+        """The time so far, read inside a block."""
+        return self._spent + time.perf_counter() - self._entered
+
+    @property
     def fraction(self) -> float:
-        """The share so far, read inside a block."""
-        now = time.perf_counter()
-        return (self._spent + now - self._entered) / (now - self._began)
+        """Its share of the fit."""
+        return self.seconds / (time.perf_counter() - self._began)

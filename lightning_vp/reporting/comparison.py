@@ -3,12 +3,14 @@
 import csv
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure as Plot
 
 from lightning_vp.reporting import plotting, run_card
+from lightning_vp.reporting.findings import suffix_of
 from lightning_vp.reporting.reading import FOLDER, Run, band_tags, read_run
 
 Source = Run | str | os.PathLike[str]
@@ -41,13 +43,16 @@ class Comparison(Plot):
         cells = (
             [
                 row["run"],
+                "" if row["step"] is None else row["step"],
                 shown(row, "heldout_loss"),
                 shown(row, "gap"),
                 *("" if row[x] is None else row[x] for x in ("best_step", *_TOPICS)),
             ]
             for row in rows
         )
-        return run_card.table(("Run", "Held-out loss", "Gap", "Best step", *map(str.capitalize, _TOPICS)), cells)
+        return run_card.table(
+            ("Run", "At step", "Held-out loss", "Gap", "Best step", *map(str.capitalize, _TOPICS)), cells
+        )
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Save the table. A name that a spreadsheet would run as a formula gets an apostrophe in front."""
@@ -56,8 +61,15 @@ class Comparison(Plot):
             csv.writer(file).writerows([list(self.table), *zip(*(self.table | {"run": names}).values(), strict=True)])
 
 
+def _with_plain_tags(run: Run) -> Run:
+    """Let one of several optimizers answer to the tags without a suffix."""
+    suffix = suffix_of(run.findings, run.scalars)
+    return replace(run, scalars=run.scalars | {tag.replace(suffix, ""): x for tag, x in run.scalars.items()})
+
+
 def _row(name: str, run: Run) -> dict[str, Any]:
     row: dict[str, Any] = {"run": name}
+    row["step"] = run.scalars["vp_loss/heldout"].steps[-1] if "vp_loss/heldout" in run.scalars else None
     for column, tag in (("heldout_loss", "vp_loss/heldout"), ("gap", "vp_loss/gap")):
         curve, upper = run.scalars.get(tag), run.scalars.get(band_tags(tag)[1])
         row[column] = curve.values[-1] if curve else None
@@ -85,7 +97,7 @@ def compare_runs(
         paths = [path.parent if path.name == FOLDER else path for path in map(Path, runs)]
         distinct = len({path.name for path in paths}) == len(runs)
         runs = {path.name if distinct else str(path): folder for path, folder in zip(paths, runs, strict=True)}
-    read = {str(name): run if isinstance(run, Run) else read_run(run) for name, run in runs.items()}
+    read = {str(name): _with_plain_tags(run if isinstance(run, Run) else read_run(run)) for name, run in runs.items()}
     known = sorted({tag for run in read.values() for tag in run.scalars})
     tags = tags or [tag for tag in _DEFAULT_TAGS if tag in known] or [x for x in ("vp_loss/train",) if x in known]
     if missing := [tag for tag in tags or _DEFAULT_TAGS if tag not in known]:

@@ -1,6 +1,6 @@
 """A verdict on one question about a run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from lightning_vp.core.comparisons import Difference
@@ -36,6 +36,12 @@ def by_topic(findings: Iterable[Finding]) -> dict[str, Finding]:
     for finding in sorted(findings, key=lambda finding: finding.rank):
         chosen.setdefault(finding.topic, finding)
     return chosen
+
+
+def suffix_of(findings: Mapping[str, Finding], tags: Iterable[str]) -> str:
+    """Return how the tags end of the optimizer that the finding on memorisation is about, or else of the first."""
+    index = findings["memorisation"].values.get("optimizer", 0) if "memorisation" in findings else 0
+    return f"/optimizer_{index}" * any(tag.endswith(f"/optimizer_{index}") for tag in tags)
 
 
 def interval(figure: Difference) -> str:

@@ -1,6 +1,7 @@
 """The folder of the library's files for a run, and the loggers that take pictures and text themselves."""
 
 import io
+from collections.abc import Callable
 from typing import Any
 
 import fsspec
@@ -20,9 +21,22 @@ def folder_of(trainer: Trainer, logger: Any) -> str | None:
     return f"{logger.save_dir or trainer.default_root_dir}/{logger.name}/{version}/{FOLDER}"
 
 
+def _opened(path: str) -> tuple[Any, str]:
+    """Return a file system and the path in it. A local name may hold what fsspec would read as part of a URL."""
+    return fsspec.core.url_to_fs(path) if "://" in path else (fsspec.filesystem("file"), path)
+
+
+def remove(folder: str, stale: Callable[[str], bool]) -> None:
+    """Remove files by name."""
+    files, path = _opened(folder)
+    for file in files.ls(path, detail=False) if files.isdir(path) else ():
+        if stale(file.rpartition("/")[2]):
+            files.rm_file(file)
+
+
 def write(folder: str, name: str, content: bytes) -> None:
     """Replace a file at one stroke, so that a reader never meets half of it."""
-    files, path = fsspec.core.url_to_fs(f"{folder}/{name}")
+    files, path = _opened(f"{folder}/{name}")
     files.makedirs(path.rpartition("/")[0], exist_ok=True)
     with files.open(f"{path}.part", "wb") as file:
         file.write(content)

@@ -20,6 +20,6 @@ def layout_for(catalogue: Catalogue, tags: Collection[str]) -> dict[str, dict[st
         if not len(shown) == len(bands) == 1:
             layout.setdefault(question, {})[title] = ["Multiline", [f"^{re.escape(tag)}$" for tag in shown]]
         for tag, edges in bands.items():
-            name = f"{tag.partition('/')[2]}, " * (len(shown) > 1)
-            layout.setdefault(question, {})[f"{title} ({name}95% band)"] = ["Margin", [tag, *edges]]
+            name = tag.removeprefix("vp_") * (len(shown) > 1)
+            layout.setdefault(question, {})[f"{name or title}, with its 95% band"] = ["Margin", [tag, *edges]]
     return layout

@@ -32,19 +32,20 @@ def _panel(plot: Plot, place: tuple[float, float, float, float], title: str, x_l
     return axes
 
 
-def _finish(axes: Axes, absent: str = "Not measured. The run card says why.") -> None:
+def _finish(axes: Axes, callback: str) -> None:
     if axes.lines:
         axes.legend(fontsize=9.5, framealpha=0.7, borderpad=0.3, labelspacing=0.25)
     else:
         axes.set(xticks=[], yticks=[], xlabel="", ylabel="")
-        axes.text(0.5, 0.5, absent, ha="center", va="center", color=_GREY, transform=axes.transAxes)
+        absent = f"Not measured. Add {callback},\nor else see the run card."
+        axes.text(0.5, 0.5, absent, fontsize=9, ha="center", va="center", color=_GREY, transform=axes.transAxes)
 
 
 def _curves(axes: Axes, curves: Curves, names: Mapping[str, str]) -> None:
     """Draw tags. The first decides on the scale. The final weights get a larger sample, and so a point of their own."""
-    drawn, label = [(tag, name) for tag, name in names.items() if tag in curves], "final weights, on the largest sample"
-    for style, (tag, name) in enumerate(drawn):
-        steps, values = curves[tag]
+    drawn, label = [tag for tag in names if tag in curves], "final weights, on the largest sample"
+    for tag in drawn:
+        style, name, (steps, values) = list(names).index(tag), names[tag], curves[tag]
         apart = len(steps) > 2 and steps[-1] - steps[-2] == 1 < steps[-2] - steps[-3]
         end, own = -1 if apart else None, (x for x in (tag, *band_tags(tag)) if x in curves)
         shown = {x: Curve(curves[x].steps[:end], curves[x].values[:end]) for x in own}
@@ -58,7 +59,7 @@ def _curves(axes: Axes, curves: Curves, names: Mapping[str, str]) -> None:
                 markerfacecolor="white",
                 label=label * (len(drawn) > 1 > style),
             )
-    plotting.logarithmic(axes, "y", [value for tag, _ in drawn[:1] for value in curves[tag].values])
+    plotting.logarithmic(axes, "y", [value for tag in drawn[:1] for value in curves[tag].values])
 
 
 def _by_schedule(curves: Curves, family: str) -> dict[str, str]:
@@ -91,29 +92,31 @@ def _samples(axes: Axes, samples: Mapping[str, Any]) -> None:
             axes.plot(mean[rows], last[rows], marker, color=colour, markersize=3, label=f"{name} ({count:,})")
 
 
-def overview(curves: Curves, findings: Sequence[Finding], samples: Mapping[str, Any], step: int) -> Plot:
+def overview(title: str, curves: Curves, findings: Sequence[Finding], samples: Mapping[str, Any]) -> Plot:
     """Return the picture, in the shape of a slide. Its margins are fixed, since fitting them doubles the time."""
     plot = Plot(figsize=(12.8, 7.2), dpi=125)
-    plot.text(0.02, 0.955, f"The run at step {step:,}", fontsize=16, fontweight="bold")
+    plot.text(0.02, 0.955, title, fontsize=16, fontweight="bold")
     for line, finding in enumerate(findings):
         height, words = 0.908 - 0.036 * line, (finding.brief or finding.text).replace("`", "")
         mark, colour = _mark(finding)
         plot.text(0.028, height, mark, color=colour, fontsize=12, fontweight="bold", ha="center")
         plot.text(0.042, height, plotting.literal(words), fontsize=min(12, 1660 / max(len(words), 1)))
-    values = next((finding.values for finding in findings if finding.topic == "memorisation"), {})
+    values = {finding.topic: finding.values for finding in findings}
     axes = _panel(plot, (0.065, 0.08, 0.33, 0.6), "Is it memorising?", "Step", "Loss, with 95% bands")
-    _losses(axes, curves, values)
-    _finish(axes)
+    _losses(axes, curves, values.get("memorisation", {}))
+    if "step" in values.get("training", {}):
+        axes.axvline(values["training"]["step"], color="black", linestyle=":", label="training diverged")
+    _finish(axes, "BatchAbnormality")
     panels = [
-        ("How abnormal is the gap?", "Abnormality", {"vp_abnormality/dataset": "training set"}),
-        ("Is the minimum sharp?", "Sharpness", _by_schedule(curves, "vp_sharpness")),
-        ("Does the gradient stray?", "Deviation", _by_schedule(curves, "vp_deviation")),
+        ("How abnormal is the gap?", "Abnormality", {"vp_abnormality/dataset": "training set"}, "BatchAbnormality"),
+        ("Is the minimum sharp?", "Sharpness", _by_schedule(curves, "vp_sharpness"), "OutputSensitivity"),
+        ("Does the gradient stray?", "Deviation", _by_schedule(curves, "vp_deviation"), "GradientProxies"),
     ]
-    places = [(left, bottom, 0.215, 0.235) for bottom in (0.445, 0.08) for left in (0.47, 0.765)]
-    for place, (title, y_label, names) in zip(places, panels, strict=False):
-        _curves(axes := _panel(plot, place, title, "Step", y_label), curves, names)
-        _finish(axes)
+    places = [(left, bottom, 0.21, 0.235) for bottom in (0.445, 0.08) for left in (0.48, 0.775)]
+    for place, (question, y_label, names, callback) in zip(places, panels, strict=False):
+        _curves(axes := _panel(plot, place, question, "Step", y_label), curves, names)
+        _finish(axes, callback)
     axes = _panel(plot, places[3], "Which samples stand out?", "Mean loss over the fit", "Last loss")
     _samples(axes, samples)
-    _finish(axes, "No table. The run card says why.")
+    _finish(axes, "BatchAbnormality")
     return plot

@@ -35,7 +35,8 @@ def label(axes: Axes, x_label: str, y_label: str) -> None:
     axes.set(xlabel=literal(x_label), ylabel=literal(y_label))
     axes.spines[["top", "right"]].set_visible(False)
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set(major_locator=MaxNLocator(4), major_formatter=FuncFormatter(lambda x, _: f"{x:,.5g}"))
+        whole = axis is axes.xaxis and x_label == "Step"
+        axis.set(major_locator=MaxNLocator(4, integer=whole), major_formatter=FuncFormatter(lambda x, _: f"{x:,.5g}"))
 
 
 def logarithmic(axes: Axes, which: str, values: Sequence[float]) -> None:
@@ -64,7 +65,7 @@ def curve(axes: Axes, curves: Curves, tag: str, name: str, style: int, dashes: s
     colour, edges = line(axes, *curves[tag], name, style, dashes), band_tags(tag)
     if all(edge in curves and curves[edge].steps == curves[tag].steps for edge in edges):
         lower, upper = (curves[edge].values for edge in edges)
-        if max(high - low for low, high in zip(lower, upper, strict=True)) < 4 * max(map(abs, curves[tag].values)):
+        if max(high - low for low, high in zip(lower, upper, strict=True)) < 50 * max(map(abs, curves[tag].values)):
             axes.fill_between(curves[tag].steps, lower, upper, color=colour, alpha=0.15, linewidth=0)
 
 

@@ -1,8 +1,10 @@
 """A run as plain Python data, whatever its logger was and whether or not it has ended."""
 
+import bisect
 import csv
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ from lightning_vp.reporting.findings import Finding
 
 #: The library's own folder within a run's, and the files in it.
 FOLDER, CARD_FILE, FINDINGS_FILE, SAMPLES_FILE = "lightning_vp", "run_card.md", "findings.json", "samples.csv"
+SCALARS = "scalars_from_"
 
 
 class Curve(NamedTuple):
@@ -27,7 +30,7 @@ def band_tags(tag: str) -> tuple[str, str]:
 
 def scalars_file(first_step: int) -> str:
     """Return the name of the file with the scalars of a fit that began or resumed at a step."""
-    return f"scalars_from_{first_step:09}.json"
+    return f"{SCALARS}{first_step:09}.json"
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ def _run_folder(given: Path) -> Path:
     children, saved = (sorted(filter(_is_a_run, given.glob(pattern))) for pattern in ("*/", "*/*/"))
     if len(saved) == 1 and not children:
         return saved[0]
-    runs = children or saved
+    runs = sorted(children or saved, key=os.path.getmtime)
     hint = f"Pass one run's folder, such as {runs[-1]}." if runs else "Pass the folder that the fit printed at its end."
     raise FileNotFoundError(f"{given} is not the folder of a run. {hint}")
 
@@ -75,22 +78,30 @@ def _run_folder(given: Path) -> Path:
 def read_run(log_dir: str | os.PathLike[str]) -> Run:
     """Read a run from its folder, such as `lightning_logs/version_0` or any callback's `folder`.
 
-    Where a resumed run logged a step again, the later value is kept.
+    Where a resumed fit went back to an earlier step, the points that it abandoned are left out.
     """
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    folder = _run_folder(Path(log_dir))
-    points: dict[str, dict[int, float]] = {}
+    if log_dir is None:
+        raise TypeError("`log_dir` is None. Pass a callback's `folder`, which a fit has if it has any logger.")
+    folder, scalars = _run_folder(Path(log_dir)), dict[str, Curve]()
+
+    def add(tag: str, points: Iterable[tuple[int, float]]) -> None:
+        steps, values = scalars.setdefault(tag, Curve([], []))
+        for step, value in points:
+            at = bisect.bisect_left(steps, step)
+            steps[at:], values[at:] = [step], [value]
+
     for row in _rows(folder / "metrics.csv"):
         for tag, value in row.items():
             if value and row.get("step") and tag != "step" and value[-1] in "0123456789":
-                points.setdefault(tag, {})[int(row["step"])] = float(value)
-    for path in sorted((folder / FOLDER).glob("scalars_from_*.json")):
+                add(tag, [(int(row["step"]), float(value))])
+    for path in sorted((folder / FOLDER).glob(f"{SCALARS}*.json")):
         for tag, curve in json.loads(path.read_bytes()).items():
-            points.setdefault(tag, {}).update(zip(*curve, strict=True))
+            add(tag, zip(*curve, strict=True))
     events = EventAccumulator(str(folder), {"scalars": 0, "tensors": 0}, purge_orphaned_data=False).Reload()
     for tag in events.Tags()["scalars"]:
-        points[tag] = {event.step: event.value for event in events.Scalars(tag)}
+        add(tag, ((event.step, event.value) for event in events.Scalars(tag)))
     texts = {
         tag.removesuffix("/text_summary"): events.Tensors(tag)[-1].tensor_proto.string_val[0].decode()
         for tag in events.Tags()["tensors"]
@@ -99,7 +110,7 @@ def read_run(log_dir: str | os.PathLike[str]) -> Run:
     path = folder / FOLDER / FINDINGS_FILE
     found = json.loads(path.read_bytes()) if path.exists() else {"findings": [], "texts": {}}
     return Run(
-        {tag: Curve(steps := sorted(values), [values[step] for step in steps]) for tag, values in points.items()},
+        scalars,
         texts | found["texts"],
         _samples(folder / FOLDER / SAMPLES_FILE),
         {fields["topic"]: Finding(**fields) for fields in found["findings"]},

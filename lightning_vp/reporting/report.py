@@ -13,17 +13,18 @@ from torch import Tensor
 
 from lightning_vp.reporting import folders
 from lightning_vp.reporting.clock import Clock
-from lightning_vp.reporting.findings import Finding, by_topic
+from lightning_vp.reporting.findings import Finding, by_topic, suffix_of
 from lightning_vp.reporting.layout import layout_for
 from lightning_vp.reporting.overview import NAME, overview
 from lightning_vp.reporting.progress import Progress
-from lightning_vp.reporting.reading import CARD_FILE, FINDINGS_FILE, Curve, scalars_file
+from lightning_vp.reporting.reading import CARD_FILE, FINDINGS_FILE, SAMPLES_FILE, SCALARS, Curve, scalars_file
 from lightning_vp.reporting.run_card import RunCard
 from lightning_vp.reporting.tags import OVERHEAD, Catalogue
 from lightning_vp.reporting.writer import Scalar, Writer, is_board
 
 #: The printed summary has a line for so many findings, and one more.
 _PRINTED = 5
+ENDED = "the end of the fit"
 
 
 class Report:
@@ -89,19 +90,32 @@ class Report:
         for _, folder in self._outlets:
             folders.write(folder, name, data)
 
+    def clear(self) -> None:
+        """Remove what an earlier fit in the same folder has left and this one might not replace."""
+        own = scalars_file(self.first_step)
+
+        def stale(name: str) -> bool:
+            return name in (SAMPLES_FILE, "overview.png") or (name.startswith(SCALARS) and name > own)
+
+        for _, folder in self._outlets:
+            folders.remove(folder, stale)
+
     def text(self, tag: str, markdown: str, step: int) -> None:
         """Give Markdown to every logger that takes it."""
         self._texts[tag] = markdown
         for logger, _ in self._outlets:
             folders.send_text(logger, tag, markdown, step)
 
-    def draw(self, step: int, suffix: str, plots: Iterable[tuple[str, Plot]] = ()) -> None:
-        """Draw the overview of the optimizer whose tags end in `suffix`, and other plots, given by name."""
+    def draw(self, step: int, status: str, plots: Iterable[tuple[str, Plot]] = ()) -> None:
+        """Draw the overview, and other plots, given by name."""
         if not self._outlets:
             return
         from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-        first = overview(self.curves(suffix), list(by_topic(self.findings).values())[:_PRINTED], self.samples, step)
+        findings = by_topic(self.findings)
+        suffix = suffix_of(findings, self.writer.curves)
+        title = f"The run at step {step:,}, {status}" + suffix.replace("/optimizer_", ". The curves are of optimizer ")
+        first = overview(title, self.curves(suffix), list(findings.values())[:_PRINTED], self.samples)
         for name, plot in [(NAME, first), *plots]:
             FigureCanvasAgg(plot).print_png(png := io.BytesIO(), pil_kwargs={"compress_level": 1})
             for logger, folder in self._outlets:
@@ -136,6 +150,8 @@ class Report:
                 f"Values that were not finite are left out of {len(omitted)} tags, most of all {named}.", None
             )
         where = "any callback's `run_card`" if self.folder is None else self.folder.removeprefix(os.getcwd() + os.sep)
+        head = f"took {self.clock.seconds:,.1f} s, {overhead:.0%} of the fit"
+        head += "" if status == ENDED else f", up to step {step:,}, {status}"
         lines = [finding.brief or finding.text for finding in by_topic(self.findings).values()][:_PRINTED]
-        self.summary = "\n  ".join([f"lightning_vp took {overhead:.0%} of the time. Details: {where}", *lines])
+        self.summary = "\n  ".join([f"lightning_vp {head}. Details: {where}", *lines])
         return self.write(step, status)
