@@ -199,3 +199,47 @@ def test_packed_bytes_are_not_widened(fit):
 
     result = fit_with_and_without(fit, build, vp.diagnostics(every_n_steps=2), max_steps=2)[1]
     assert result.tags >= {"vp_sensitivity/isotropic", "vp_sharpness/isotropic", "vp_loss/gap"}
+
+
+def test_large_batchnorm_statistics_are_put_back(fit):
+    def build():
+        torch.manual_seed(0)
+        module = Model(nn.Sequential(nn.Linear(8, 1 << 14), nn.BatchNorm1d(1 << 14), nn.Linear(1 << 14, 3)))
+        module.register_buffer("table", torch.zeros(1 << 20))
+        return module, *loaders()
+
+    result = fit_with_and_without(fit, build, vp.diagnostics(every_n_steps=2), max_steps=4)[1]
+    assert "vp_sensitivity/isotropic" in result.tags
+
+
+def test_skip_sgd_waits_for_a_large_teacher_to_be_known(fit):
+    def loss(module, batch):
+        in_place(module.teacher.parameters(), module.net.parameters())
+        return cross_entropy(module, batch) + F.mse_loss(module.net(batch[0]), module.teacher(batch[0]))
+
+    module = Model(dense(3), loss, trainable_only)
+    module.teacher = nn.Sequential(*map(copy.deepcopy, module.net)).requires_grad_(False)
+    for p in module.teacher.parameters():
+        p.mul_(-3)
+    data = DataLoader(blobs(64, 1), 8), DataLoader(blobs(256, 2), 64)
+    with pytest.warns(vp.DiagnosticWarning, match="first seen there"):
+        result = fit(module, [vp.SkipSGD(heldout="val", dry_run=True)], *data, max_steps=6)
+    assert any(5 in result[tag] for tag in result.tags if tag.startswith("vp_skip"))
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda w, x: F.linear(x[:, :-1], w),
+        lambda w, x: w @ x.flatten(0, 1).T,
+        lambda w, x: torch.einsum("bti,eoi->bteo", x, w.view(4, -1, WIDTH)),
+    ],
+    ids=["rows that are not contiguous", "matrix on the left", "stacked experts"],
+)
+def test_products_widen_a_frozen_matrix_in_blocks(product):
+    torch.manual_seed(0)
+    weight, x = torch.randn(4096, WIDTH).bfloat16(), torch.randn(4, 3, WIDTH)
+    with Peak() as peak, large_weights.Warden([weight], torch.float32).watching():
+        result = product(weight, x)
+    torch.testing.assert_close(result, product(weight.float(), x), atol=1e-3, rtol=1e-4)
+    assert peak.most < weight.numel() / 2

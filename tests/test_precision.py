@@ -1,5 +1,6 @@
 """Half precision: what runs in which type, and that a figure is near float32's or absent."""
 
+from torch.utils.checkpoint import checkpoint
 import copy
 import re
 import warnings
@@ -49,6 +50,15 @@ def casts(module, batch):
     return F.cross_entropy(last(hidden.float()), batch[1])
 
 
+def checkpointed(module, batch):
+    def block(x):
+        return (2 * x).bfloat16().tanh().float()
+
+    hidden = module.net[0](batch[0]) / 2
+    hidden = checkpoint(block, hidden, use_reentrant=True) if hidden.requires_grad else block(hidden)
+    return F.cross_entropy(module.net[2](hidden), batch[1])
+
+
 def own_autocast(module, batch):
     with torch.autocast(DEVICE, torch.bfloat16):
         return cross_entropy(module, batch)
@@ -74,6 +84,7 @@ CASES = {
     "bf16-true": (cross_entropy, "bf16-true", True),
     "autocast in the step": (own_autocast, "32-true", True),
     "casts in the step": (casts, "32-true", False),
+    "casts that autograd does not see": (checkpointed, "32-true", False),
     "flash, mixed": (flash, "bf16-mixed", False),
     "flash, true": (flash, "bf16-true", False),
 }
@@ -174,3 +185,13 @@ def test_a_stale_output_of_a_cuda_graph_that_the_module_keeps(fit):
 
     result = fit_with_and_without(fit, build, callbacks(), max_steps=4)[1]
     assert result.tags >= {"vp_loss/gap", "vp_sensitivity/large", "vp_sharpness/large"}
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed", None])
+def test_diagnose_takes_a_module_in_half_precision(fit, precision):
+    full = vp.diagnose(*standing_still(cross_entropy), curvature=False)
+    module, *loaders = standing_still(flash if precision == "bf16-mixed" else cross_entropy)
+    fit(module, [], *loaders, max_steps=1, precision=precision) if precision else module.bfloat16()
+    half = vp.diagnose(module, *loaders, curvature=False)
+    for tag in ("vp_loss/heldout", "vp_loss/train"):
+        assert half[tag] == pytest.approx(full[tag], rel=0.01)

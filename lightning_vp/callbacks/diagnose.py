@@ -21,6 +21,7 @@ from lightning_vp.probing import internals, loaders
 from lightning_vp.probing.internals import class_names
 from lightning_vp.probing.snapshot import Snapshot
 
+_TRUE = {torch.float64: "64-true", torch.bfloat16: "bf16-true", torch.float16: "16-true"}
 _NEED_A_TRAJECTORY = ("vp_trace", "vp_covariance_cost", "vp_kappa", "vp_overhead", "vp_bands")
 
 
@@ -74,7 +75,7 @@ def diagnose(
             raise ValueError("`train` gives no batches. Pass a loader of the data that the module was trained on.")
         fit = Fit(trainer, [covariance, *callbacks])
         with borrowed_global_streams(0), fit.state.stage.running("validate"):
-            batch = internals.transfer(trainer, batch)
+            batch = internals.transfer(trainer, trainer.precision_plugin.convert_input(batch))
         fit.measure_without_training(batch, optimizer)
     finally:
         snapshot.restore()
@@ -96,6 +97,17 @@ def _load(module: Any, path: str | os.PathLike[str]) -> dict[str, Any]:
     return saved if "global_step" in saved else {}
 
 
+def _precision(module: Any, last: Trainer | None) -> Any:
+    """Return the precision that the module's weights call for, which is mixed if its last fit was."""
+    dtypes = {p.dtype for p in module.parameters() if p.is_floating_point()}
+    if len(dtypes) == 1 and (own := _TRUE.get(*dtypes)):
+        return own
+    fitted = str(last.precision) if last else ""
+    if torch.float16 in dtypes or fitted == "16-mixed":
+        return "bf16-mixed" if module.device.type == "cpu" else "16-mixed"
+    return "bf16-mixed" if torch.bfloat16 in dtypes or fitted == "bf16-mixed" else "32-true"
+
+
 def _trainer_at_the_end(module: Any, optimizer: Any, train: Any, saved: dict[str, Any]) -> Trainer:
     """Return a Trainer that stands where the checkpoint was saved, or else where the module's last fit ended."""
     device, last = module.device, internals.trainer_of(module)
@@ -106,7 +118,7 @@ def _trainer_at_the_end(module: Any, optimizer: Any, train: Any, saved: dict[str
         accelerator=device.type if device.type in ("cuda", "mps") else "cpu",  # only the strategy's device is read
         devices=1,
         strategy=SingleDeviceStrategy(device),
-        precision="64-true" if module.dtype == torch.float64 else "32-true",
+        precision=_precision(module, last),
         max_epochs=last.max_epochs if last else epoch + 1,
         max_steps=last.max_steps if last else max(step, 1),
         logger=False,

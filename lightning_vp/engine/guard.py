@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.probing.reach import is_installed
-from lightning_vp.probing.withheld import Withheld
+from lightning_vp.probing.withheld import UNSAVED, Withheld
 from lightning_vp.reporting.run_card import DiagnosticFailure, DiagnosticWarning, RunCard
 
 
@@ -61,7 +61,7 @@ class Guard:
             own = str(error) if isinstance(error, Withheld) else "", isinstance(error, SetupError)
             reasons, refusals = zip(*ranks.gather(own), strict=True)
             if reason := max(reasons):
-                if essential and not self._trained():
+                if essential and not self._trained() and reason != UNSAVED:
                     raise SetupError(f"{what} cannot work here. {reason}") from error
                 self._card.omit(reason, DiagnosticWarning)
                 return Withheld(reason)

@@ -95,8 +95,8 @@ class Trajectory:
             return None
         self._notes.fact(
             "Default σ" + self.suffix,
-            f"{self._sigma[0]:.6g}, from 0.05·r/√T with T = {self._sigma[1]:,}, for {self._space.dimension:,} "
-            "trained parameters. To compare runs, pass one explicit σ",
+            f"{self._sigma[0]:.6g}. The noise adds up to 5% of a typical weight in {self._sigma[1]:,} updates, on "
+            f"{self._space.dimension:,} trained parameters. To compare runs, pass one explicit σ",
         )
         self._noise_owner = owner = next((x for x in diagnostics if x.needs.noise), diagnostics[0])
         ghost = partial(
@@ -157,7 +157,9 @@ class Trajectory:
         probed = any(self._diagnostics[name].needs.batches for name in owed)
         last = (self._planned or 0) - 1  # the final weights are measured on the word of its replay
         if self.probes.replayable and (
-            probed or step == last or (observed_from <= step and step % _REPLAY_PERIOD == 0)
+            probed
+            or step == last
+            or (observed_from <= step and (step % _REPLAY_PERIOD == 0 or self.probes.await_replay))
         ):
             return Demand.REPLAY
         if probed or observed_from <= step or (self._noises and self._noises.needs_batches):
@@ -314,9 +316,9 @@ class Trajectory:
 
     def findings(self) -> list[Finding | tuple[int, str]]:
         """Return the meters' findings, and their sentences with ranks."""
-        whose = f"Optimizer {self._index}: " * bool(self.suffix)
+        whose, place = (f"Optimizer {self._index}: ", {"optimizer": self._index}) if self.suffix else ("", {})
         return [
-            replace(x, text=whose + x.text, brief=whose + (x.brief or x.text))
+            replace(x, text=whose + x.text, brief=whose + (x.brief or x.text), values=x.values | place)
             if isinstance(x, Finding)
             else (x[0], whose + x[1])
             for x in self._meters.collect("findings", self._state.report.curves(self.suffix))

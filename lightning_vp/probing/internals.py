@@ -27,7 +27,10 @@ _LISTENERS: set[int] = set()
 
 
 class AroundEachOperator(TorchDispatchMode):
-    """Hands `around` the name and the named arguments of each of torch's own operators, and a function that runs it."""
+    """Hands `around` the name and the named arguments of each operator, and a function that runs it.
+
+    An operator that is not torch's own has the empty name.
+    """
 
     supports_higher_order_operators = True
 
@@ -37,10 +40,11 @@ class AroundEachOperator(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace != "aten" or types:
+        if types or not hasattr(func, "_schema"):
             return func(*args, **kwargs)
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        return self._around(func._schema.name.removeprefix("aten::"), given, lambda: func(*args, **kwargs))
+        name = func._schema.name.removeprefix("aten::") if func.namespace == "aten" else ""
+        return self._around(name, given, lambda: func(*args, **kwargs))
 
 
 @cache
@@ -48,7 +52,12 @@ def _signature(operator: Any) -> tuple[str | None, list[tuple[int, str]]]:
     """Return the name of one of torch's operators if it makes new tensors, and the arguments that it writes to."""
     if (schema := getattr(operator, "_schema", None)) is None:
         return None, []
-    written = [(place, x.name) for place, x in enumerate(schema.arguments) if x.alias_info and x.alias_info.is_write]
+    undeclared = ("running_mean", "running_var")  # BatchNorm's kernels write to these without saying so
+    written = [
+        (place, x.name)
+        for place, x in enumerate(schema.arguments)
+        if (x.alias_info and x.alias_info.is_write) or x.name in undeclared
+    ]
     computes = operator.namespace == "aten" and not any(x.alias_info for x in schema.arguments)
     return schema.name.removeprefix("aten::") if computes else None, written
 

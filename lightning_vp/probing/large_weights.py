@@ -13,7 +13,7 @@ from lightning_vp.probing.environment import shadowed_on_class
 
 #: Below so many bytes in all, a copy costs less than a look at every operator.
 _LEAST_FROZEN, LEAST_TRAINED = 2 << 20, 4 << 20
-#: Smaller buffers are always copied. BatchNorm's kernels write to theirs without declaring it.
+#: Smaller buffers are always copied, since most of those are statistics that every step changes.
 _LEAST_BUFFER = 1 << 14
 #: A product widens this share of the frozen numbers at a time, but no fewer than the second.
 _BLOCK_SHARE, _LEAST_BLOCK = 0.01, 1 << 15
@@ -119,12 +119,21 @@ class Warden:
             return operator(*args, **kwargs)
         if name in _LOOKUPS:
             return operator(*args, **kwargs).to(self._dtype)
-        if name in ("mm", "addmm") and self._is_coarse(matrix := args[-1]) and matrix.numel() > self._block:
-            rows, width = args[-2].to(self._dtype), max(self._block // len(matrix), 1)
-            product = rows.new_empty(len(rows), matrix.shape[1])
-            for part, columns in zip(product.split(width, 1), matrix.split(width, 1), strict=True):
-                part.copy_(rows @ columns.to(self._dtype))
+        if name == "bmm":
+            return torch.stack([self._product(left, right) for left, right in zip(*args, strict=True)])
+        if name in ("mm", "addmm"):
+            product = self._product(*args[-2:])
             if name == "addmm":
                 product.mul_(kwargs.get("alpha", 1)).add_(args[0], alpha=kwargs.get("beta", 1))
             return product
         return operator(*(x.to(self._dtype) if self._is_coarse(x) else x for x in args), **kwargs)
+
+    def _product(self, left: Tensor, right: Tensor) -> Tensor:
+        """Multiply two matrices, of which a frozen one is widened a block at a time."""
+        if self._is_coarse(left) and not self._is_coarse(right):
+            return self._product(right.T, left.T).T.contiguous()
+        rows, width = left.to(self._dtype), max(self._block // max(len(right), 1), 1)
+        product = rows.new_empty(len(rows), right.shape[1])
+        for part, columns in zip(product.split(width, 1), right.split(width, 1), strict=True):
+            part.copy_(rows @ columns.to(self._dtype))
+        return product

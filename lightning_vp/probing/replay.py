@@ -17,7 +17,7 @@ from lightning_vp.probing.probe import Probe
 from lightning_vp.probing.sandbox import Earlier
 from lightning_vp.probing.snapshot import SavedBuffers, has_values
 from lightning_vp.probing.stage import Stage
-from lightning_vp.probing.withheld import Withheld
+from lightning_vp.probing.withheld import UNSAVED, Withheld
 from lightning_vp.probing.work import Work
 
 _TOLERANCE = 1e-3
@@ -31,12 +31,6 @@ _CARRIES = Withheld(
     "`training_step` carries state from one batch to the next, or reads values that a hook has left for its batch, so "
     f"another batch has no loss of its own. {_LOST} wherever that state matters. To get them, pass a `loss_fn` that "
     "starts from a fresh state and works out such values itself."
-)
-
-
-_UNSAVED = Withheld(
-    "One measurement is left out: the step was first seen there to change large frozen tensors, whose earlier values "
-    "had not been kept. From now on they are."
 )
 
 
@@ -126,7 +120,7 @@ class Replay:
                     self._check_carried(passes, loss, other)
                     return earlier
         if not self._all(stage.written.isdisjoint(map(id, step.state.uncopied))):
-            probe.doubt = _UNSAVED
+            probe.doubt = Withheld(UNSAVED)
             return buffers
         probe.doubt = Withheld(
             "Run again on an update's own batch, `training_step` did not give the loss that training got, as when a "

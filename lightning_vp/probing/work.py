@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from lightning_vp.probing import internals
-from lightning_vp.probing.rounding import spacing
+from lightning_vp.probing.rounding import Dependence, spacing, tensors_in
 from lightning_vp.probing.snapshot import Extent
 
 _PRODUCTS = {"mm": "self", "bmm": "self", "mv": "self", "addmm": "mat1", "baddbmm": "batch1", "_grouped_mm": "self"}
@@ -30,12 +31,6 @@ class Count:
         self.numbers += times * numbers
 
 
-def _tensors(values: Any) -> list[Tensor]:
-    if isinstance(values, list | tuple):
-        return [x for value in values for x in _tensors(value)]
-    return [values] if isinstance(values, Tensor) and not values.is_nested else []
-
-
 def _flops(name: str, given: dict[str, Any], output: Tensor) -> float:
     if name in _PRODUCTS:
         return 2 * output.numel() * given[_PRODUCTS[name]].shape[-1]
@@ -44,7 +39,9 @@ def _flops(name: str, given: dict[str, Any], output: Tensor) -> float:
     if "attention" in name and "query" in given:
         return 4 * given["query"].numel() * given["key"].shape[-2]
     if "rnn" in name:
-        weights = _tensors([value for key, value in given.items() if key.startswith("weight") and key != "weight_buf"])
+        weights = tensors_in(
+            [value for key, value in given.items() if key.startswith("weight") and key != "weight_buf"]
+        )
         return 2 * math.prod(given["input"].shape[:-1]) * sum(x.numel() for x in weights)
     return 0.0
 
@@ -68,18 +65,19 @@ class Work:
 
     def counting(self) -> AbstractContextManager[Any]:
         """Return a context whose operators are added."""
-        return internals.AroundEachOperator(self._count)
+        return internals.AroundEachOperator(partial(self._count, Dependence()))
 
-    def _count(self, name: str, given: dict[str, Any], run: Callable[[], Any]) -> Any:
-        result, inputs = run(), _tensors(list(given.values()))
-        if outputs := _tensors(result):
+    def _count(self, dependence: Dependence, name: str, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+        result, inputs = run(), tensors_in(list(given.values()))
+        if outputs := tensors_in(result):
             flops, written = _flops(name, given, outputs[0]), sum(x.numel() for x in outputs)
             is_view = not name.endswith("_") and any(internals.share_memory(outputs[0], x) for x in inputs[:1])
             read = written if flops or name == "embedding" else sum(min(x.numel(), 64 * written) for x in inputs)
             numbers = 0 if is_view else written + read
-            if not is_view and (coarse := spacing(name, outputs[0])):
+            depends = dependence.follow(inputs, outputs)
+            if not is_view and (depends or outputs[0].is_floating_point()) and (coarse := spacing(name, outputs[0])):
                 self.spacing, self.in_half = max(self.spacing, coarse), self.in_half or outputs[0].itemsize < 4
-                self.sensitive_spacing = max(self.sensitive_spacing, coarse * any(x.requires_grad for x in inputs))
+                self.sensitive_spacing = max(self.sensitive_spacing, coarse * depends)
             self.forward.add(flops, numbers)
             self.backward.add(flops, numbers, min(sum(x.requires_grad and x.ndim != 1 for x in inputs), 2))
         return result
