@@ -50,7 +50,7 @@ def _fit(base: str, diagnose: str) -> None:
     common.fit(common.Classifier(common.mlp(8)), toy[0], warm_up, max_steps=2, accelerator="cpu")
     L.seed_everything(0, verbose=False)
     module = _Tuned(base)
-    train, heldout = (DataLoader(torch.randint(50_257, (16, 32)), 2) for _ in range(2))
+    train, heldout = (DataLoader(torch.randint(50_257, (8, 6)), 2) for _ in range(2))
     callbacks = vp.diagnostics(heldout=heldout, every_n_steps=2, figures=False) * int(diagnose)
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading the model
     options = {"max_steps": 2, "accumulate_grad_batches": 2, "precision": _BASES[base], "accelerator": "cpu"}
@@ -63,7 +63,7 @@ def _fit(base: str, diagnose: str) -> None:
 
 
 def memory(options) -> None:
-    """LoRA of rank 8 on distilgpt2: two updates of 2 × 2 × 32 tokens, with one measurement and the final one."""
+    """LoRA of rank 8 on distilgpt2: two updates of 2 × 2 × 6 tokens, with one measurement and the final one."""
     rows = []
     for base in _BASES:
         # With a fixed threshold glibc gives freed blocks back, so resident memory follows the live tensors.
