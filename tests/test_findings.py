@@ -284,3 +284,10 @@ def test_a_lowest_loss_between_two_measurements_is_not_called_harmless():
     result = outcome(pictures(0.25), "Images: overfitted", seed=0)
     assert result.rise > 0.1
     assert result.said in ("harmful", "unclear")
+
+
+def test_a_loss_that_has_tripled_is_not_called_stable(fit):
+    module = Model(mlp(), lambda module, batch: 0 * cross_entropy(module, batch) + 1 + min(module.global_step, 20) / 10)
+    result = fit(module, vp.diagnostics(every_n_steps=50), *blob_loaders(), max_steps=50)
+    assert verdicts(result)["training"] == "unclear"
+    assert "from 1 to 3" in result.run.findings["training"].text

@@ -189,6 +189,7 @@ class Memorisation:
             return replace(found, rank=NOTICE)
         by_loss = max(_SMALL * abs(heldout.value), _SMALL_OF_THE_FALL * (self._curve.first[1] - heldout.value))
         small = gap.upper <= min(_SMALL * self._spread, by_loss) and gap.rank_score < 2 * _CRITICAL
+        small &= gap.score < _CRITICAL or gap.value < _RISEN * abs(heldout.value)  # a loss may have a floor
         hidden = given.suspects >= _MANY_SUSPECTS or gap.score < -_CRITICAL
         if small and given.checked and not hidden and harder in (None, "heldout"):
             brief = f"No memorisation to speak of: the gap between held-out and training loss is {interval(gap)}."

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_vp.core.comparisons import mean_of
 from lightning_vp.core.space import storage_of
-from lightning_vp.reporting.findings import ALARM, CLEAR, Finding, interval
+from lightning_vp.reporting.findings import ALARM, CLEAR, NOTICE, Finding, interval
 
 #: The notes are read on the host at measurements, at the end of an epoch, and after so many batches at the latest.
 _LONGEST_UNREAD = 1000
@@ -153,6 +153,9 @@ class Health:
             began = f"went from {start:.3g} to" if start is not None else "is"
             brief = f"Training is stable: its loss {began} {interval(now)}"
             if start is not None and len(self._recent) == _RECENT and now.value > start - 0.02 * abs(start):
+                if now.value - now.error > start + abs(start) / 2:
+                    text = f"Training may be unstable: its loss {began} {interval(now)}. Try a lower learning rate."
+                    return Finding("training", "unclear", text, rank=NOTICE)
                 advice = " It has not clearly fallen, so check the learning rate and the labels."
         text = f"{brief} (95%, over the last {len(self._recent)} batches)." if len(self._recent) > 1 else f"{brief}."
         return Finding("training", "ok", text + advice, f"{brief}.{advice}", CLEAR + 2)
