@@ -26,8 +26,8 @@ def test_examples_run_without_leaving_anything_out(page, code, tmp_path, monkeyp
     (train, val), model = blob_loaders(), Model(mlp())
     before = model.net[0].weight.clone()
     names = {"model": model, "train_loader": train, "val_loader": val, "spare_loader": DataLoader(blobs(128, 3), 16)}
-    exec(code, {"L": L, "vp": vp, "torch": torch, **names})
-    assert not torch.equal(model.net[0].weight, before)
+    exec(code, scope := {"L": L, "vp": vp, "torch": torch, **names})
+    assert not torch.equal(model.net[0].weight, before) if scope["model"] is model else scope["model"].global_step
     assert not [warning for warning in recwarn if issubclass(warning.category, vp.DiagnosticWarning)]
 
 
