@@ -15,7 +15,6 @@ from examples import common
 _BASES = {
     "float32": "32-true",
     "bfloat16": "bf16-true",
-    "bfloat16, float32 adapters": "bf16-mixed",
     "4 bits": "bf16-mixed",
 }
 
