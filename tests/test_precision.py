@@ -195,3 +195,22 @@ def test_diagnose_takes_a_module_in_half_precision(fit, precision):
     half = vp.diagnose(module, *loaders, curvature=False)
     for tag in ("vp_loss/heldout", "vp_loss/train"):
         assert half[tag] == pytest.approx(full[tag], rel=0.01)
+
+
+class Annotated(torch.Tensor):
+    """Like MONAI's tensors, which look up their metadata by row, it refuses to index a scalar."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.__getitem__ and args[0].ndim == 0:
+            raise TypeError("A scalar has no rows.")
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def test_losses_of_a_tensor_subclass_give_the_same_figures(fit):
+    def gap(loss):
+        module, *loaders = standing_still(loss)
+        return fit(module, callbacks(), *loaders, max_steps=4)["vp_loss/gap"]
+
+    annotated = gap(lambda module, batch: cross_entropy(module, (batch[0].as_subclass(Annotated), batch[1])))
+    assert annotated == pytest.approx(gap(cross_entropy), abs=1e-5)

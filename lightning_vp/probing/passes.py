@@ -264,7 +264,8 @@ class Passes:
         """Return the losses of `pieces`. Raises `NotSeparable` if the split that was calibrated no longer holds."""
         by_sample = by_sample and self.recipe.method is not None
         self.lossless.clear()
-        results = [(self._losses if by_sample else self.mean_loss)(piece, offset) for piece in pieces]
+        results: list[Any] = [(self._losses if by_sample else self.mean_loss)(piece, offset) for piece in pieces]
+        results = [tuple(map(_plain, x)) if isinstance(x, tuple) else _plain(x) for x in results]
         height = max((len(parts) for parts, _ in results), default=0) if by_sample else 0
         lossless, heights = zip(*self.ranks.gather((self.lossless, height)), strict=True)
         kept = [(p, result) for p, result in zip(pieces, results, strict=True) if all(p.key not in x for x in lossless)]
@@ -362,3 +363,8 @@ class Passes:
                     leaf.grad = None
         gradient = gradient if scale is None else gradient.div_(scale)
         return gradient if space.sharded else self.ranks.sum(gradient)
+
+
+def _plain(losses: Tensor) -> Tensor:
+    """Drop a subclass that losses have from the batch. MONAI's would take them for images with metadata."""
+    return losses if type(losses) is Tensor else losses.as_subclass(Tensor)
