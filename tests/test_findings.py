@@ -1,8 +1,8 @@
 """The verdicts: on scenarios with a known truth, and their statistics against scipy."""
 
-from functools import cache
 import math
 import warnings
+from functools import cache
 
 import numpy as np
 import pytest

@@ -1,6 +1,5 @@
 """Half precision: what runs in which type, and that a figure is near float32's or absent."""
 
-from torch.utils.checkpoint import checkpoint
 import copy
 import re
 import warnings
@@ -10,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import lightning_vp as vp
