@@ -131,15 +131,18 @@ class Fit:
         if (data := self._data) is None:
             data = self._data = FitData(state.stage, state.ranks, state.card, self._diagnostics, batch)
             state.health.start(data.form.rows, self._saved_health)
+        if not (state.history or data.train.collecting or self.demand >= Demand.BATCHES):
+            return
+        rows = data.rows_of(batch, batch_index)
         if self.demand >= Demand.BATCHES:
             if 2 * len(capture.batches) == self._trainer.accumulate_grad_batches and 0 in self._trajectories:
                 capture.halfway = self._trajectories[0].gradient_so_far()
-            capture.keep(state, batch, data.rows_of(batch, batch_index), self._order)
+            capture.keep(state, batch, rows, self._order)
         if state.history:
             kept = capture.batches[-1].data if self.demand >= Demand.BATCHES else None
-            state.history.before_batch(batch, data.rows_of(batch, batch_index), kept, self.demand is Demand.REPLAY)
+            state.history.before_batch(batch, rows, kept, self.demand is Demand.REPLAY)
         if data.train.collecting:
-            data.train.offer(batch, data.rows_of(batch, batch_index), state.catch_up)
+            data.train.offer(batch, rows, state.catch_up)
 
     def _prepare_update(self) -> Capture:
         step = self.state.step = self._current_step()

@@ -82,7 +82,7 @@ def _signatures(batch: Any, rows: int) -> Tensor | None:
         for x in _tables(batch, rows)
         if not x.is_complex()
     )
-    sums = [table.sum(1) for table in tables]
+    sums = [table.sum(1, dtype=table.dtype).long() for table in tables]  # a wider sum would copy the batch
     return torch.stack([x.to(sums[0].device, non_blocking=True) for x in sums], dim=1) if sums else None
 
 
