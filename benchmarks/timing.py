@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, update_wrapper
 
 import lightning as L
 import torch
@@ -107,9 +107,9 @@ def timed_fit(module: L.LightningModule, train, callbacks: list, others=(), val_
 
     options["profiler"] = AroundTheStrategy()
     clocks = [L.Callback() for _ in range(4)]
-    # Hooks on a class would count as the user's, which might repair gradients, and so change the work that is timed.
+    # The hooks pass for Lightning's own. A user's might edit gradients, and would so change the work that is timed.
     for clock in clocks:
-        vars(clock).update({hook: partial(read, hook) for hook in _HOOKS.split()})
+        vars(clock).update({x: update_wrapper(partial(read, x), getattr(L.Callback, x)) for x in _HOOKS.split()})
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         trainer, began = common.trainer([*others, *clocks[:2], *callbacks, *clocks[2:]], folder, **options), now()
         timed = {name: partial(not_ours, getattr(trainer.strategy, name)) for name in _SHADOWED}

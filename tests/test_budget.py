@@ -327,7 +327,7 @@ def test_micro_batches_give_the_fluctuation_without_a_pass(fit, reduction):
     (free, fewer), (probed, more) = run(), run(Edits())
     assert free == pytest.approx(probed, rel=1e-3)
     assert {1, 5, 7} <= free.keys()
-    assert more - fewer == (3 + 2) * 32  # three measurements, and the check of the gradient that the hook asks for
+    assert more - fewer == (3 + 1) * 32  # three measurements, and the check of the gradient that the hook asks for
 
 
 class Growing(Images):

@@ -113,7 +113,9 @@ def test_a_diverged_run_ends_normally_and_logs_only_finite_numbers(fit):
     assert "not finite" in result.card
 
 
-@pytest.mark.parametrize("fault", ["repaired by the module", "repaired by a callback", "diverges"])
+@pytest.mark.parametrize(
+    "fault", ["repaired by the module", "repaired by a callback", "repaired by a LambdaCallback", "diverges"]
+)
 def test_a_non_finite_gradient_between_measurements_adds_no_noise(fit, fault):
     def loss(module, batch):
         """At step 3 the largest tensor gets a NaN gradient. In a run that diverges, all do."""
@@ -128,6 +130,7 @@ def test_a_non_finite_gradient_between_measurements_adds_no_noise(fit, fault):
     hooks = {"on_before_optimizer_step": repair}
     module = type("Module", (Model,), hooks if fault == "repaired by the module" else {})(mlp(), loss)
     other = type("Other", (L.Callback,), hooks if fault == "repaired by a callback" else {})()
+    other = L.pytorch.callbacks.LambdaCallback(**hooks) if fault == "repaired by a LambdaCallback" else other
     covariance = vp.PredictableCovariance({"s": vp.Isotropic(1.0)}, every_n_steps=100)
     result = fit(module, [covariance, other], *blob_loaders(), max_steps=10)
     counted = result.last("vp_accumulated_trace/s") / result.last("vp_trace/s")

@@ -264,6 +264,12 @@ class Halves(L.Callback):
             p.grad /= 2
 
 
+def test_dropout_is_not_taken_for_a_callback_that_edits_the_gradient(fit):
+    reads = L.pytorch.callbacks.LambdaCallback(on_after_backward=lambda *args: None)
+    module, callbacks = Model(mlp(64, dropout=0.8)), [vp.GradientProxies(every_n_steps=2), reads]
+    assert TAG in fit(module, callbacks, DataLoader(blobs(96, 1), 16, shuffle=True), max_steps=4).tags
+
+
 @pytest.mark.parametrize(
     ("module", "wrap", "others", "reason"),
     [

@@ -206,13 +206,15 @@ class _GradientMeter(Meter):
         hooked = any(internals.overrides(other, "on_after_backward", "on_before_optimizer_step") for other in others)
         if not ((supplied or hooked) and trainer.lightning_module.automatic_optimization and any(update.present)):
             return
-        self._trials = 2
         scale = len(update.batches) / trainer.accumulate_grad_batches
         scale *= self._probe.recipe.batch_size if self._probe.recipe.summed else 1
-        ours, again = (self._probe.gradient(seed, update.batches).mul_(scale) for seed in (0, 1))
-        randomness, size = space.norm(again.sub_(ours)), space.norm(ours)
-        # The share allows for half precision, and two seeds show what dropout alone can account for.
-        differs = bool(space.norm(ours.sub_(update.gradient())) > 0.25 * size + 5 * randomness)
+        ours = self._probe.gradient(0, update.batches).mul_(scale)
+        size, error = space.norm(ours), ours.sub_(update.gradient())
+        excess = space.norm(error) - 0.25 * size  # the share allows for half precision
+        self._trials, differs = 1, bool(excess > 0)
+        if differs:  # a second seed shows what dropout alone can account for
+            again = self._probe.gradient(1, update.batches).mul_(scale).sub_(update.gradient())
+            self._trials, differs = 2, bool(excess > 5 * space.norm(again.sub_(error)))
         self._matches, self._edited = not (differs and supplied), differs and hooked
         if not self._matches:
             context.notes.omit(

@@ -51,7 +51,7 @@ def space_of(trainer: Trainer, optimizer: Optimizer, ranks: Ranks, known: Sequen
 def comes_in_halves(trainer: Trainer) -> bool:
     """Say whether the gradient halfway through an update's micro-batches is plainly the sum of theirs."""
     owners = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
-    edited = any(internals.overrides(type(x), "on_after_backward", "on_before_optimizer_step") for x in owners)
+    edited = any(internals.overrides(x, "on_after_backward", "on_before_optimizer_step") for x in owners)
     scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
     return trainer.accumulate_grad_batches % 2 == 0 and trainer.world_size == 1 and not (edited or scaled)
 

@@ -47,7 +47,7 @@ def _may_recover(trainer: Trainer, optimizer: Optimizer) -> bool:
         or getattr(trainer.precision_plugin, "scaler", None) is not None
         or trainer.gradient_clip_algorithm == "value"
         or internals.overrides(type(trainer.lightning_module), step, "configure_gradient_clipping", "optimizer_step")
-        or any(internals.overrides(type(callback), step) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+        or any(internals.overrides(callback, step) for callback in trainer.callbacks)  # type: ignore[attr-defined]
     )
 
 
