@@ -17,7 +17,7 @@ from lightning_vp.engine.moment import Moment, PendingUpdate
 from lightning_vp.engine.needs import Needs
 from lightning_vp.probing.passes import Scores
 from lightning_vp.probing.pieces import count_of
-from lightning_vp.probing.withheld import UNSAVED, Withheld
+from lightning_vp.probing.withheld import Withheld
 from lightning_vp.reporting.findings import NOTICE, Finding
 from lightning_vp.reporting.reading import Curve
 from lightning_vp.reporting.tags import BAD_DATA, Tag, tags
@@ -98,7 +98,7 @@ class _SkipMeter(Meter):
         self._callback, self.context, self._probe = callback, context, context.probe
         self._require_split()
         self._heldout = context.sample("heldout", urgent=True)
-        if (verdict := self._probe.refusal or self._probe.doubt) and str(verdict) != UNSAVED:
+        if (verdict := self._probe.refusal or self._probe.doubt) and not verdict.passing:
             raise verdict
         if not (self._heldout.possible or self._heldout.absent):
             raise Withheld("Its `heldout` shares samples with the training set. Pass samples that training never sees.")

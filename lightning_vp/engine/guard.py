@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lightning_vp.core.ranks import Ranks
 from lightning_vp.probing.reach import is_installed
-from lightning_vp.probing.withheld import UNSAVED, Withheld
+from lightning_vp.probing.withheld import Withheld
 from lightning_vp.reporting.run_card import DiagnosticFailure, DiagnosticWarning, RunCard
 
 
@@ -58,13 +58,14 @@ class Guard:
             if not ranks.all_know(error):
                 self._untold.setdefault(what, error)
                 return None
-            own = str(error) if isinstance(error, Withheld) else "", isinstance(error, SetupError)
-            reasons, refusals = zip(*ranks.gather(own), strict=True)
-            if reason := max(reasons):
-                if essential and not self._trained() and reason != UNSAVED:
+            own = (str(error), error.passing) if isinstance(error, Withheld) else ("", False)
+            reasons, refusals = zip(*ranks.gather((own, isinstance(error, SetupError))), strict=True)
+            reason, passing = max(reasons)
+            if reason:
+                if essential and not self._trained() and not passing:
                     raise SetupError(f"{what} cannot work here. {reason}") from error
                 self._card.omit(reason, DiagnosticWarning)
-                return Withheld(reason)
+                return Withheld(reason, passing=passing)
             if essential or (any(refusals) and not self._trained()):
                 raise
             effect = "Training is unaffected" if self._intact() else "A probe changed state that could not be put back"

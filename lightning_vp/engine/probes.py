@@ -19,7 +19,7 @@ from lightning_vp.probing.pieces import Piece
 from lightning_vp.probing.probe import Probe
 from lightning_vp.probing.replay import Replay
 from lightning_vp.probing.sandbox import Subject
-from lightning_vp.probing.withheld import UNSAVED, Withheld
+from lightning_vp.probing.withheld import Withheld
 from lightning_vp.probing.work import Work
 
 _METHODS = {
@@ -64,7 +64,7 @@ class Probes:
     @property
     def await_replay(self) -> bool:
         """Whether a doubt stands that the next replay will lift."""
-        return any(str(probe.doubt) == UNSAVED for probe in self._probes.values())
+        return any(probe.doubt and probe.doubt.passing for probe in self._probes.values())
 
     def check_costs(self, prices: Prices) -> tuple[float, float]:
         """Return what the checks cost at the start and the end of the fit, and at each measurement."""

@@ -58,7 +58,7 @@ class Probe:
             dtype: None for training's own precision, which is also used where the step takes no other.
         """
         if verdict := self.refusal or (None if trial else self.doubt):
-            raise Withheld(str(verdict))
+            raise Withheld(str(verdict), passing=verdict.passing)
         mode: Mode = "train" if train else self.recipe.eval_mode
         with Sandbox.opened(self.subject, mode, earlier, dtype if self.recipe.widens else None) as sandbox:
             # A sample's eval-mode loss draws the same numbers at every step, so that they cancel between two steps.

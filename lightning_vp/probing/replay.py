@@ -17,7 +17,7 @@ from lightning_vp.probing.probe import Probe
 from lightning_vp.probing.sandbox import Earlier
 from lightning_vp.probing.snapshot import SavedBuffers, has_values
 from lightning_vp.probing.stage import Stage
-from lightning_vp.probing.withheld import UNSAVED, Withheld
+from lightning_vp.probing.withheld import Withheld
 from lightning_vp.probing.work import Work
 
 _TOLERANCE = 1e-3
@@ -120,7 +120,11 @@ class Replay:
                     self._check_carried(passes, loss, other)
                     return earlier
         if not self._all(stage.written.isdisjoint(map(id, step.state.uncopied))):
-            probe.doubt = Withheld(UNSAVED)
+            probe.doubt = Withheld(
+                "One measurement is left out: the step was first seen there to change large frozen tensors, whose "
+                "earlier values had not been kept. From now on they are.",
+                passing=True,
+            )
             return buffers
         probe.doubt = Withheld(
             "Run again on an update's own batch, `training_step` did not give the loss that training got, as when a "
