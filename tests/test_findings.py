@@ -280,6 +280,11 @@ def test_batches_that_a_sampler_groups_by_difficulty_are_no_alarm(fit):
     assert (finding.verdict, "your sampler may group" in finding.text) == ("unclear", True)
 
 
+def test_augmentation_is_not_blamed_for_a_gap_that_opened_before_the_first_measurement():
+    finding = outcome(pictures(0.2), "Images: a gap under augmentation", seed=0).findings["memorisation"]
+    assert (finding.verdict, "the first measured" in finding.brief) == ("unclear", True)
+
+
 def test_a_lowest_loss_between_two_measurements_is_not_called_harmless():
     result = outcome(pictures(0.25), "Images: overfitted", seed=0)
     assert result.rise > 0.1

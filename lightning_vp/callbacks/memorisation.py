@@ -212,7 +212,7 @@ class Memorisation:
         """Return why there is no answer, and what would bring one."""
         if hidden and not shown and (given.suspects >= _MANY_SUSPECTS or not given.harder):
             return "some training samples score so badly that they may hide a gap", "Check their labels first"
-        if given.harder:
+        if given.harder and not (shown and given.harder == "training"):  # or else it has not hidden the gap
             return _UNLIKE[given.harder]
         if unseen := self._unseen():
             return f"the gap, {interval(gap)}, opened {unseen}", "Measure more often there, with `every_n_steps`"
