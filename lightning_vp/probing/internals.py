@@ -42,9 +42,15 @@ class AroundEachOperator(TorchDispatchMode):
         kwargs = kwargs or {}
         if types or not hasattr(func, "_schema"):
             return func(*args, **kwargs)
-        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        name = func._schema.name.removeprefix("aten::") if func.namespace == "aten" else ""
-        return self._around(name, given, lambda: func(*args, **kwargs))
+        name, arguments = _names(func)
+        return self._around(name, dict(zip(arguments, args, strict=False)) | kwargs, lambda: func(*args, **kwargs))
+
+
+@cache
+def _names(operator: Any) -> tuple[str, list[str]]:
+    """Return an operator's name if it is torch's own, and the names of its arguments."""
+    schema = operator._schema
+    return schema.name.removeprefix("aten::") * (operator.namespace == "aten"), [x.name for x in schema.arguments]
 
 
 @cache
@@ -58,8 +64,8 @@ def _signature(operator: Any) -> tuple[str | None, list[tuple[int, str]]]:
         for place, x in enumerate(schema.arguments)
         if (x.alias_info and x.alias_info.is_write) or x.name in undeclared
     ]
-    computes = operator.namespace == "aten" and not any(x.alias_info for x in schema.arguments)
-    return schema.name.removeprefix("aten::") if computes else None, written
+    computes = not any(x.alias_info for x in schema.arguments)
+    return _names(operator)[0] * computes or None, written
 
 
 class BeforeEachWrite(TorchDispatchMode):

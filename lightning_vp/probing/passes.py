@@ -205,7 +205,7 @@ class Passes:
         """Return this process's mean loss per sample."""
         if 0 < piece.size < piece.rows and self.recipe.splits:
             return ratios.sample_losses(self._parts(piece, offset, sign)[0][:, : piece.size]).mean()
-        result = wide(self.run(self.begin(piece, offset, sign), piece))
+        result = _plain(self.run(self.begin(piece, offset, sign), piece))
         return result / piece.rows if self.recipe.summed else result.mean()
 
     def split(self, piece: Piece, time_major: bool, offset: Tensor | None = None, sign: float = 1.0) -> Split:
@@ -215,16 +215,19 @@ class Passes:
             loss = self.run(batch, piece)
         try:
             with self.sandbox.running():
-                return recorder.split(loss, piece.rows, time_major)
+                split = recorder.split(loss, piece.rows, time_major)
+            weights = {k: _plain(x) for k, x in split.weights.items()}
+            return Split(_plain(split.loss), _plain(split.rows), _plain(split.coefficients), weights)
         except NotSeparable:
             if not loss.isnan():
                 raise
-        return Split(wide(loss), wide(loss).expand(1, piece.rows), wide(loss).expand(1), {})
+        loss = _plain(loss)
+        return Split(loss, loss.expand(1, piece.rows), loss.expand(1), {})
 
     def _parts(self, piece: Piece, offset: Tensor | None = None, sign: float = 1.0) -> tuple[Tensor, Tensor]:
         """Return one pass's losses as `core.ratios` has them, and what in them is no sample's, such as a penalty."""
         if self.recipe.method == "given":
-            losses = wide(self.run(self.begin(piece, offset, sign), piece))
+            losses = _plain(self.run(self.begin(piece, offset, sign), piece))
             return losses[None], losses.new_zeros(())
         split = self.split(piece, self.recipe.method == "time-major", offset, sign)
         shares = split.coefficients[:, None] * split.rows
@@ -265,7 +268,6 @@ class Passes:
         by_sample = by_sample and self.recipe.method is not None
         self.lossless.clear()
         results: list[Any] = [(self._losses if by_sample else self.mean_loss)(piece, offset) for piece in pieces]
-        results = [tuple(map(_plain, x)) if isinstance(x, tuple) else _plain(x) for x in results]
         height = max((len(parts) for parts, _ in results), default=0) if by_sample else 0
         lossless, heights = zip(*self.ranks.gather((self.lossless, height)), strict=True)
         kept = [(p, result) for p, result in zip(pieces, results, strict=True) if all(p.key not in x for x in lossless)]
@@ -366,5 +368,5 @@ class Passes:
 
 
 def _plain(losses: Tensor) -> Tensor:
-    """Drop a subclass that losses have from the batch. MONAI's would take them for images with metadata."""
-    return losses if type(losses) is Tensor else losses.as_subclass(Tensor)
+    """Widen losses, and drop a subclass that they have from the batch. MONAI's would take them for images."""
+    return wide(losses if type(losses) is Tensor else losses.as_subclass(Tensor))
