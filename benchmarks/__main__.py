@@ -1,9 +1,11 @@
 """Run the benchmarks that docs/performance.md and docs/calibration.md report. Each prints a Markdown table."""
 
+import argparse
 import importlib
 import inspect
 import platform
 import time
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -44,6 +46,14 @@ ALL = SPEED | CALIBRATION | {"large": "large.half_precision"}
 GROUPS = {"speed": SPEED, "calibration": CALIBRATION}
 
 
+class Options(argparse.Namespace):
+    """The arguments, and the data of the sections that use it."""
+
+    @cached_property
+    def fashion(self) -> common.Data:
+        return common.fashion_mnist(self.data)
+
+
 def main() -> None:
     parser = common.arguments(__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(GROUPS | ALL)} (default: speed)")
@@ -55,12 +65,10 @@ def main() -> None:
     parser.add_argument("--longest", type=float, default=60, help="about the seconds of its longest fit")
     parser.add_argument("--steps", type=int, default=2000, help="the length of the fits of `large`")
     parser.add_argument("--tiny", action="store_true", help="shrink the models of `large`, to check that it runs")
-    options = parser.parse_args()
+    options = parser.parse_args(namespace=Options())
     names = [name for given in options.names or ["speed"] for name in GROUPS.get(given, [given])]
     if unknown := set(names) - ALL.keys():
         parser.error(f"there is no benchmark named {', '.join(sorted(unknown))}")
-    if set(names) != {"large"}:
-        options.fashion = common.fashion_mnist(options.data)
     device = device_name() if torch.accelerator.is_available() else f"{platform.machine()} CPU"
     print(f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
     for name in names:
