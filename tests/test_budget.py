@@ -47,6 +47,16 @@ def jobs(draw):
     return found
 
 
+@pytest.mark.parametrize(("each_sample", "size"), [(0.001, 256), (0.01, 64)])
+def test_the_losses_get_enough_samples_for_a_verdict_where_those_cost_little_more(each_sample, size):
+    sizes = [16, 32, 64, 128, 256]
+    free = dict.fromkeys(sizes, 0.0)
+    losses = Job("losses", {size: 1 + each_sample * size for size in sizes}, free, leads=True)
+    other = Job("other", dict.fromkeys(sizes, 6.2), free)
+    budget = Budget([losses, other], sizes, Credit(0.001, 31 + 1000 * each_sample), 0, 0, 1000, may_stop=False)
+    assert {tick.sizes[losses] for tick in budget.ticks()} == {size}
+
+
 @seeded(150)
 @given(jobs(), st.floats(0.01, 0.3), st.floats(1, 2000), st.none() | st.integers(1, 20_000), st.booleans(), st.data())
 def test_no_plan_overdraws_its_credit_wherever_the_fit_ends(jobs, share, allowance, planned, may_stop, data):
@@ -173,7 +183,7 @@ def test_the_sharpness_of_a_shrunken_sample_has_an_honest_error(fit):
             result = fit(Model(nn.Linear(40, 1, bias=False), loss), [callback], loader, max_epochs=1, seed=seed)
         lower, upper = (result.last(tag) for tag in vp.reporting.reading.band_tags("vp_sharpness/isotropic"))
         covered.append(lower < x.square().mean() < upper)
-    assert re.search(r": 68 samples in random batches", result.card)
+    assert re.search(r"\b68 samples in random batches", result.card)
     assert sum(covered) >= 34
 
 
@@ -348,7 +358,7 @@ def test_the_memory_holds_where_the_first_samples_are_smaller_than_the_rest(fit,
         data.module = module if progressive else None
     callback = vp.BatchAbnormality(sample_memory=2, every_n_steps=12)
     result = fit(module, [callback], *(DataLoader(data, 1) for data in sets), max_epochs=2, **QUICK)
-    kept = int(re.findall(r"(\d+) random samples of 400", result.card)[0])
+    kept = int(re.findall(r"(\d+)(?: to \d+)? random samples of 400", result.card)[0])
     assert 0.3e6 < kept * 64 * 64 * 4 <= 1e6
 
 

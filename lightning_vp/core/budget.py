@@ -18,8 +18,8 @@ _OPEN_HORIZON = 10_000
 _LONG = 3
 #: A figure is dropped if it cannot have this many points on a small sample. That of the losses is twice as large.
 _FEWEST_POINTS, _SMALL = 3, 16
-#: Losses on fewer samples than this rarely show the onset of memorisation.
-_TESTED = 256
+#: Losses on fewer samples than this rarely show memorisation. They get so many if it costs half as much again or less.
+_TESTED, _DEARER = 256, 1.5
 #: The most of the credit that is held back for the final measurement, and that the losses claim before other figures.
 _FINAL_SHARE, _LEADING_SHARE = 1 / 4, 0.4
 #: The k-th measurement falls at k²/(k + _RAMP) intervals, which is dense at first.
@@ -148,6 +148,9 @@ class Budget:
             # The allowance is there to give every curve its points, but not at the price of the losses' tests.
             smaller = self._largest(leading, points, min(claim, rest), self._small_leading)
             size = size if smaller < _TESTED <= size else smaller
+        tested = next((x for x in self._sizes if x >= _TESTED), self._sizes[-1])
+        if _price(_all_at(leading, tested), points) <= min(_DEARER * _price(_all_at(leading, size), points), room):
+            size = max(size, tested)
         left = room - _price(_all_at(leading, size), points) if leading else spendable - fewest * self._shared
         others: list[Job] = []
         for job in self._others:

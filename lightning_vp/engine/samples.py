@@ -77,6 +77,7 @@ class Sample:
         self._fewest, self._least = FEWEST if cuts else self._rows * parts, least
         self._urgent = urgent or bool(self._state.monitors)
         self._usable = self._strict = True
+        self._sizes: set[int] = set()
         self.limit = math.inf
         subsets.by_user.setdefault(settings.name, []).append(self)
         if (source := self._source) is None:
@@ -340,4 +341,6 @@ class Sample:
             )
         else:
             origin = "samples in random batches that were trained on"
-        self._state.card.facts[f"{self._user}: {name} data"] = f"{sum(map(count_of, parts)):,} {origin}"
+        self._sizes.add(sum(map(count_of, parts)))
+        sizes = " to ".join(f"{size:,}" for size in sorted({min(self._sizes), max(self._sizes)}))
+        self._state.card.facts[f"{self._user}: {name} data"] = f"{sizes} {origin}"
