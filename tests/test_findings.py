@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from scipy import stats
 from torch import nn
@@ -23,7 +23,7 @@ from examples.common import Data
 from lightning_vp.core import comparisons
 from lightning_vp.core.learning_curve import LearningCurve, Look, digest
 from lightning_vp.core.onset import OnsetDetector
-from tests.harness import DEVICE, messages
+from tests.harness import DEVICE, messages, spy
 from tests.models import Model, blob_loaders, blobs, cross_entropy, least_squares, mlp, regression
 
 
@@ -296,3 +296,27 @@ def test_a_loss_that_has_tripled_is_not_called_stable(fit):
     result = fit(module, vp.diagnostics(every_n_steps=50), *blob_loaders(), max_steps=50)
     assert verdicts(result)["training"] == "unclear"
     assert "from 1 to 3" in result.run.findings["training"].text
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "harmless"), (3, "unclear")])
+def test_a_small_sample_that_missed_a_rise_gives_no_all_clear(fit, factor, verdict):
+    (note, seen), values = spy(), 1 + torch.rand(2048, generator=torch.Generator().manual_seed(0))
+
+    def loss_fn(module, batch):
+        index, held = batch[0][:, 0].long().cpu(), batch[1].cpu().bool()
+        note(index[held].tolist())
+        losses = values[index] * torch.where(held, 1 + 1 / (1 + module.global_step / 50), 2 - module.global_step / 500)
+        return losses.to(module.device) + 0 * module.net(batch[0])[:, 0]
+
+    def raise_the_unseen(*_):
+        values[sorted(set(range(2048)).difference(*seen))] *= factor
+
+    def loader(held, count):
+        inputs = torch.arange(count)[:, None] + torch.rand(count, 8) / 2
+        return DataLoader(TensorDataset(inputs, torch.full((count,), held)), 2, shuffle=not held)
+
+    module = Model(mlp(), lambda module, batch: loss_fn(module, batch).mean())
+    callbacks = [vp.BatchAbnormality(loss_fn=loss_fn), LambdaCallback(on_train_end=raise_the_unseen)]
+    run = fit(module, callbacks, loader(0, 64), loader(1, 2048), max_steps=900, limit_val_batches=0).run
+    finding = run.findings["memorisation"]
+    assert (finding.verdict, "Hold out more" in finding.text) == (verdict, False), finding.text

@@ -150,9 +150,11 @@ class Memorisation:
 
     def _steady(self) -> bool:
         """Say whether the held-out loss is shown not to have risen."""
-        rise, lowest = self._curve.rise, self._curve.lowest
-        if rise is None or lowest is None or self._curve.looks < _FEWEST_LOOKS or self._risen() or self._unseen():
+        rise, lowest, latest = self._curve.rise, self._curve.lowest, self._curve.latest
+        if not (rise and lowest and latest) or self._curve.looks < _FEWEST_LOOKS or self._risen() or self._unseen():
             return False
+        if self._curve.grown and unpaired(latest.losses, lowest.losses).score > _CRITICAL:
+            return False  # the samples that both looks share have missed what the others show
         scale = abs(lowest.losses.mean().item())
         return rise.upper <= _NOT_RISEN * scale * (2 if rise.value < _RISEN * scale else 1)
 
@@ -217,7 +219,7 @@ class Memorisation:
         if unseen := self._unseen():
             return f"the gap, {interval(gap)}, opened {unseen}", "Measure more often there, with `every_n_steps`"
         remedy = "Raise `budget`, or pass `every_n_steps`"
-        if given.whole and self._curve.looks >= _FEWEST_LOOKS:
+        if given.whole and not self._curve.grown and self._curve.looks >= _FEWEST_LOOKS:
             split = self._keyed is not None and self._keyed[1]
             remedy = "Hold out more data" if split else "Pass a `loss_fn` that gives each sample's own loss"
         if shown:

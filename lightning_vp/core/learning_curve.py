@@ -56,6 +56,11 @@ class LearningCurve:
         """The look with the lowest loss, the latest included."""
         return self.lowest if self.rise and self.rise.value > 0 else self.latest
 
+    @property
+    def grown(self) -> bool:
+        """Whether the latest look has more samples than the lowest, so that `rise` rests on a part of them."""
+        return bool(self.latest and self.lowest and len(self.latest.losses) > len(self.lowest.losses))
+
     def add(self, look: Look, keys: Tensor) -> None:
         """Take a look, with a key for each of its samples. One at the step of the latest replaces that."""
         if self.latest is None or look.step != self.latest.step:
