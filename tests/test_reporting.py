@@ -143,6 +143,13 @@ def test_a_measured_batch_with_wrong_labels_is_reported_without_the_watch(fit):
     assert "Some batches are abnormal: 1 of 5 measured batches" in result.card
 
 
+@pytest.mark.parametrize(("train", "verdict"), [(1.0, "abnormal"), (1.3, "unclear")])
+def test_batches_are_not_abnormal_for_what_the_whole_training_set_shares(train, verdict):
+    values = {"vp_loss/heldout": 1.0, "vp_loss/train": train, "vp_loss/batch": 1.4, "vp_abnormality/log10_p/high": -4}
+    curves = {tag: vp.Curve([1, 2, 3], [value] * 3) for tag, value in values.items()}
+    assert data_findings.batches(curves, lambda tag: 0, 64 / 2048, 3, None).verdict == verdict
+
+
 def test_comparing_runs(fit, tmp_path):
     first, second = (fit(Model(mlp(width)), vp.diagnostics(), *blob_loaders(), max_steps=3) for width in (4, 8))
     figure = vp.compare_runs({"narrow": first.trainer.logger.log_dir, ODD_NAME: second.run})

@@ -405,7 +405,7 @@ def test_wrong_labels_are_named_on_the_callback_the_card_and_the_disk(fit, width
     assert sorted(samples["index"][:3]) == wrong
     assert samples["verdict"] == [verdict] * 3 + ["neither"] * 93
     assert (
-        f"3, first {', '.join(map(str, samples['index'][:3]))}."
+        f"3 in all, starting with {', '.join(map(str, samples['index'][:3]))}."
         in result.card.split(verdict.capitalize())[1].split("\n")[0]
     )
     assert result.run.samples == {k: x if k == "verdict" else pytest.approx(x, rel=1e-6) for k, x in samples.items()}

@@ -122,6 +122,7 @@ class _AbnormalityMeter(Meter):
         self._scored, self._whole, self._absent, self._ranked_at = 0, False, self._heldout.absent, context.first_step
         self._out_of_range, self._augmented, self._grouped = 0, False, context.data.own_sampler
         self._gap: Gap | None = None
+        self._measured = False
         # P-values wait here until the pipelines are known to agree.
         self._held_back: list[tuple[int, str, float]] = []
 
@@ -200,9 +201,9 @@ class _AbnormalityMeter(Meter):
         if len(rate.losses) >= needed or not self._heldout.shrunk:
             return True
         self.context.notes.omit(
-            f"At measurements with fewer than {_HIGH_TAIL} held-out samples, the p-values of high losses are left "
-            f"out, and below {_LOW_TAIL} all are. To get them, raise `budget` or `sample_memory`, or pass "
-            "`heldout_samples`.",
+            f"Some p-values are left out, since the held-out sample was too small. Testing a high loss takes "
+            f"{_HIGH_TAIL} samples, and a low loss {_LOW_TAIL}. To get them, raise `budget` or `sample_memory`, or "
+            "pass `heldout_samples`.",
             warn=False,
         )
         return False
@@ -215,7 +216,7 @@ class _AbnormalityMeter(Meter):
 
     def measure(self, moment: Moment) -> None:
         scalars, update, context = moment.scalars, moment.update, self.context
-        self._gap, self._scored = None, 0
+        self._gap, self._scored, self._measured = None, 0, True
         self._memorisation.forget()
         if not self._heldout.possible:
             self._callback._onsets.pop(context.index, None)
@@ -321,7 +322,8 @@ class _AbnormalityMeter(Meter):
     def findings(self, curves: Mapping[str, Curve]) -> Iterable[Finding]:
         notes, pipelines, ranking = self.context.notes, self._pipelines, self._table.ranking
         leaked, remedied = self._heldout.leaked, self._callback.train_data is not None
-        yield data_findings.heldout(self._scored, leaked, self._absent, pipelines, remedied, self._augmented)
+        scored = self._scored if self._measured else None
+        yield data_findings.heldout(scored, leaked, self._absent, pipelines, remedied, self._augmented)
         yield data_findings.samples(ranking)
         if notes.diverged:
             yield unclear("training diverged", "Mend that first")
@@ -329,6 +331,10 @@ class _AbnormalityMeter(Meter):
             return
         if leaked or self._absent:
             yield unclear(f"the held-out data {'has leaked' if leaked else 'is missing'}", "Mend that first")
+        elif not self._measured:
+            yield unclear("nothing has been measured yet", "To have an answer sooner, pass `every_n_steps`")
+            yield data_findings.untested_batches("nothing has been measured yet")
+            return
         else:
             onset = self._callback._onsets.get(self.context.index)
             yield self._memorisation.finding(

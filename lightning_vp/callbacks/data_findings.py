@@ -17,12 +17,12 @@ _NAMED = 5
 
 
 def heldout(
-    size: int, leaked: float, absent: bool, pipelines: PipelineCheck, remedied: bool, augmented: bool
+    size: int | None, leaked: float, absent: bool, pipelines: PipelineCheck, remedied: bool, augmented: bool
 ) -> Finding:
     """Say whether the held-out data can be trusted.
 
     Args:
-        size: the samples that were last scored.
+        size: the samples that were last scored, or None before the first measurement.
         leaked: the share of them that are copies of training samples.
         remedied: whether `train_data` stands in for the training batches.
         augmented: whether training's rows change from epoch to epoch.
@@ -33,6 +33,8 @@ def heldout(
         )
         text = f"{brief} Until then your validation scores are too good, and memorisation cannot be measured."
         return Finding("heldout", "leaked", text, brief, ALARM, {"share": leaked})
+    if size is None and not absent:
+        return Finding("heldout", "unclear", "The held-out data has not been checked yet.", rank=OPEN + 1)
     if absent or not size:
         brief = "There is no held-out data. Give the fit a validation loader, or the callbacks `heldout=`."
         if not absent:
@@ -64,6 +66,21 @@ def _beyond_chance(count: int, tested: int, level: float, least_log10_p: float, 
     return bool(poisson_tail < 0.01) or least_log10_p + math.log10(tested) < -4
 
 
+def _beside_the_training_set(curves: Mapping[str, Curve], tag: str) -> list[float]:
+    """Return the batches' log10 p, less the part of each one's excess loss that the whole training set shares."""
+    none, found = Curve([], []), []
+    batch, train, held = (
+        dict(zip(*curves.get(f"vp_loss/{role}", none), strict=True)) for role in ("batch", "train", "heldout")
+    )
+    for step, log10_p in zip(*curves.get(tag, none), strict=True):
+        if log10_p < -1 and step in batch and step in train and min(batch[step], train[step]) > held[step]:
+            own = max(batch[step] - train[step], 0) / (batch[step] - held[step])
+            score = own * NormalDist().inv_cdf(10 ** max(log10_p, -300))
+            log10_p = torch.special.log_ndtr(torch.tensor(score, dtype=torch.float64)).item() / math.log(10)
+        found.append(log10_p)
+    return found
+
+
 def untested_batches(reason: str) -> Finding:
     """Return the finding that the batches are not cleared."""
     return Finding("batches", "unclear", f"Bad batches are not ruled out: {reason}.", rank=CLEAR + 4)
@@ -85,8 +102,9 @@ def batches(
     """
     total = curves["vp_watch/count"].values[-1] if threshold and "vp_watch/count" in curves else None
     tag = "vp_abnormality/log10_p/high" if total is None else "vp_watch/log10_p"
+    finite = _beside_the_training_set(curves, tag) if total is None else curves.get(tag, Curve([], [])).values
     # A p-value is left out of its curve when the loss is not finite, or above every held-out loss.
-    log10_ps = [*curves.get(tag, Curve([], [])).values, *[-math.inf] * omitted(tag)]
+    log10_ps = [*finite, *[-math.inf] * omitted(tag)]
     if total is not None and threshold:
         count, tested, level, kind = int(total), watched, threshold, "batches"
         advice = "Look at `abnormal_batches`, or the vp_watch text"
@@ -125,8 +143,10 @@ def samples(ranking: Ranking) -> Finding:
         return Finding("samples", "unclear", f"{reason}. If you doubt the labels, start with {first}.", rank=CLEAR + 1)
     memorised, verb = len(ranking.indices(MEMORISED)), "stands" if len(found) == 1 else "stand"
     brief = f"{len(found):,} of {total:,} training samples {verb} out. Check the labels, starting with {first}."
+    fates = {"memorised": memorised, "never learnt": len(found) - memorised}
+    fate = " and ".join(f"{fate} {count:,}" for fate, count in fates.items() if count)
     text = (
-        f"{brief} Their losses stayed far above the others' for much of the fit. The model then memorised "
-        f"{memorised:,} of them, and never learnt {len(found) - memorised:,}. They may be hard, and not wrong."
+        f"{brief} Their losses stayed far above the others' for much of the fit. In the end the model {fate} of them. "
+        "They may be hard, and not wrong."
     )
     return Finding("samples", "suspect", text, brief, NOTICE + 1, {"count": len(found), "memorised": memorised})

@@ -122,7 +122,7 @@ class SampleTable:
         ]
         for verdict, meaning in ((MEMORISED, "had fallen"), (NEVER_LEARNT, "was still high")) if ranking.judged else ():
             found = ranking.indices(verdict)
-            named = f"{len(found):,}, first {', '.join(map(str, found[:_SHOWN]))}" if found else "none"
+            named = f"{len(found):,} in all, starting with {', '.join(map(str, found[:_SHOWN]))}" if found else "none"
             lines.append(f"{verdict.capitalize()} (the loss stood out, and {meaning} at the last visit): {named}.")
         if not ranking.judged:
             lines.append(f"None is judged, which takes {_FEWEST_SAMPLES} samples with {_FEWEST_VISITS} visits each.")

@@ -147,7 +147,7 @@ class Health:
             )
             text = f"{brief} The loss began at {start:.3g}, and has been far too high in every batch since that step."
             return Finding("training", "diverged", text, brief, ALARM - 1, {"step": first})
-        brief, advice = "Training has kept its weights finite. Its own losses were not seen", ""
+        brief, advice = "Training has kept its weights finite. Too few of its losses were seen to say more", ""
         if len(self._recent) > 1:
             now = mean_of(torch.tensor(self._recent, dtype=torch.float64))
             began = f"went from {start:.3g} to" if start is not None else "is"

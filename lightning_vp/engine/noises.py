@@ -44,6 +44,7 @@ class Noises:
         for name, schedule in plan.schedules.items():
             reference = reference_of(schedule, plan.references.get(name), setting)
             scales = plan.names_by_scale(name)
+            # A checkpoint keeps these words, to see that a resumed schedule is the same.
             described = f"{schedule!r}, {schedule.certificate.value}; " + (
                 "its own reference"
                 if reference is schedule

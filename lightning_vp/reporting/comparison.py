@@ -99,9 +99,9 @@ def compare_runs(
         runs = {path.name if distinct else str(path): folder for path, folder in zip(paths, runs, strict=True)}
     read = {str(name): _with_plain_tags(run if isinstance(run, Run) else read_run(run)) for name, run in runs.items()}
     known = sorted({tag for run in read.values() for tag in run.scalars})
-    tags = tags or [tag for tag in _DEFAULT_TAGS if tag in known] or [x for x in ("vp_loss/train",) if x in known]
-    if missing := [tag for tag in tags or _DEFAULT_TAGS if tag not in known]:
+    if missing := [tag for tag in tags or () if tag not in known]:
         raise ValueError(f"No run has the tag {missing[0]!r}. Pass `tags=` from: {', '.join(known)}.")
+    tags = tags or [tag for tag in _DEFAULT_TAGS if tag in known] or ["vp_loss/train"]  # which may have no point yet
     columns = 2 if len(tags) == 4 else min(len(tags), 3)
     rows = -(-len(tags) // columns)
     plot = Comparison(figsize=(3.4 * columns, 2.6 * rows + 0.4), dpi=200, layout="constrained")
@@ -112,8 +112,9 @@ def compare_runs(
         plotting.label(axes, "Step", _DEFAULT_TAGS.get(tag, tag.removeprefix("vp_")))
         having = [(style, name, run.scalars) for style, (name, run) in enumerate(read.items()) if tag in run.scalars]
         for style, name, curves in having:
+            first = len(axes.lines)
             plotting.curve(axes, curves, tag, name, style)
-            handles[name] = axes.lines[-1]
+            handles[name] = axes.lines[first]
         plotting.logarithmic(axes, "y", [value for _, _, curves in having for value in curves[tag].values])
     plot.legend(handles=list(handles.values()), loc="outside upper center", ncols=min(len(handles), 4), frameon=False)
     return plot
