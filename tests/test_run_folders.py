@@ -17,6 +17,8 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lightning_vp as vp
+from lightning_vp.reporting import report
+from lightning_vp.reporting.overview import overview
 from lightning_vp.reporting.run_card import as_text
 from tests.harness import run_fit
 from tests.models import Model, blob_loaders, mlp
@@ -170,3 +172,24 @@ def test_with_two_optimizers_the_table_follows_the_most_serious_finding():
     scalars = {f"vp_loss/heldout/optimizer_{k}": vp.Curve([5], [k + 0.5]) for k in (0, 1)}
     findings = {"memorisation": vp.Finding("memorisation", "harmful", "", values={"optimizer": 1})}
     assert vp.compare_runs({"two": vp.Run(scalars, {}, findings=findings)}).table["heldout_loss"] == [1.5]
+
+
+def test_a_fit_that_has_not_measured_yet_says_so_and_can_be_compared(fit):
+    early = At(1, lambda trainer: vp.read_run(trainer.log_dir))
+    fit(Model(mlp()), [early, *vp.diagnostics(every_n_steps=20)], *blob_loaders(), max_steps=2)
+    findings = early.result.findings
+    assert (findings["heldout"].verdict, "measured yet" in findings["memorisation"].text) == ("unclear", True)
+    assert vp.compare_runs({"young": early.result}).table["gap"] == [None]
+
+
+def test_the_overview_of_a_resumed_fit_has_the_earlier_curves(fit, tmp_path, monkeypatch):
+    def run(steps, *others, **options):
+        callbacks = [*vp.diagnostics(every_n_steps=4), *others]
+        fit(Model(mlp()), callbacks, *blob_loaders(), max_steps=steps, enable_checkpointing=True, **options)
+
+    plots = []
+    monkeypatch.setattr(report, "overview", lambda *given: plots.append(overview(*given)) or plots[-1])
+    run(12, ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=9))
+    run(18, ckpt_path=tmp_path / "step=9.ckpt", figures=True)
+    losses, _, sharpness, deviation, _ = (list(axes.lines[0].get_xdata()) for axes in plots[-1].axes)
+    assert losses == sharpness == [*deviation, 18] == [3, 7, 11, 15, 18]

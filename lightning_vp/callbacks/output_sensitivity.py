@@ -61,7 +61,7 @@ class OutputSensitivity(Diagnostic):
     turn = 5
     tags = (
         Tag("vp_sharpness/<s>", band=True, chart=(SHARP, "Sharpness")),
-        Tag("vp_penalty/<s>/signed", band=True, chart=(SHARP, "Penalty: held-out minus training sensitivity")),
+        Tag("vp_penalty/<s>/signed", band=True),
         Tag("vp_hessian/top_eigenvalue", chart=(SHARP, "Top Hessian eigenvalue")),
         Tag("vp_penalty/<s>", band=True),
         *(Tag(f"vp_output_sensitivity/<s>/{role}", band=True) for role in ("heldout", "train")),

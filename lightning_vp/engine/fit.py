@@ -117,6 +117,7 @@ class Fit:
         state.report.clear()
         if saved and self._trainer.global_step == saved["global_step"] > 0:
             self._saved, self._saved_health = dict(saved["trajectories"]), saved.get("health")
+            state.report.earlier = saved.get("curves", {})
             if state.history:
                 state.history.load_state_dict(saved.get("history"))
         state.phase = Phase.TRAINING
@@ -364,6 +365,6 @@ class Fit:
         trajectories = self._saved | {index: x.state_dict() for index, x in self._trajectories.items()}
         saved.update(format=checkpoint.FORMAT, global_step=self._trainer.global_step, trajectories=trajectories)
         self._bulletin.check_health(self._trajectories.values())
-        saved["health"] = self.state.health.state_dict()
+        saved.update(health=self.state.health.state_dict(), curves=self.state.report.state_dict())
         if self.state.history:
             saved["history"] = self.state.history.state_dict()

@@ -20,6 +20,6 @@ def layout_for(catalogue: Catalogue, tags: Collection[str]) -> dict[str, dict[st
         if not len(shown) == len(bands) == 1:
             layout.setdefault(question, {})[title] = ["Multiline", [f"^{re.escape(tag)}$" for tag in shown]]
         for tag, edges in bands.items():
-            name = tag.removeprefix("vp_") * (len(shown) > 1)
-            layout.setdefault(question, {})[f"{name or title}, with its 95% band"] = ["Margin", [tag, *edges]]
+            name = f": {tag.partition('/')[2]} only" * (len(shown) > 1)
+            layout.setdefault(question, {})[f"{title}{name}, with its 95% band"] = ["Margin", [tag, *edges]]
     return layout

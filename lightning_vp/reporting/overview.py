@@ -1,5 +1,6 @@
 """One picture of a run: the verdicts in words, and the curves behind them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,13 +11,16 @@ from matplotlib.figure import Figure as Plot
 from lightning_vp.reporting import plotting
 from lightning_vp.reporting.findings import CLEAR, NOTICE, OPEN, Finding
 from lightning_vp.reporting.plotting import COLOURS, Curves
-from lightning_vp.reporting.reading import Curve, band_tags
 
 #: It sorts before the other pictures.
 NAME = "0_overview"
 _GREY = "#777777"
 #: The most points that are drawn of each kind of sample.
 _POINTS = 1500
+_SLIGHT = 0.05
+_DRAWN = re.compile(
+    r"vp_(bands/)?(loss/(heldout|train)|abnormality/dataset|(sharpness|deviation)/[^/]+)(/optimizer_\d+)?(/lower|/upper)?"
+)
 
 
 def _mark(finding: Finding) -> tuple[str, str]:
@@ -32,39 +36,46 @@ def _panel(plot: Plot, place: tuple[float, float, float, float], title: str, x_l
     return axes
 
 
+def is_drawn(tag: str) -> bool:
+    """Say whether the picture shows a tag's curve or band."""
+    return bool(_DRAWN.fullmatch(tag))
+
+
 def _finish(axes: Axes, callback: str) -> None:
-    if axes.lines:
-        axes.legend(fontsize=9.5, framealpha=0.7, borderpad=0.3, labelspacing=0.25)
+    """Add a legend in room of its own above the curves, or say that there are none."""
+    if entries := len(axes.get_legend_handles_labels()[1]):
+        columns = min(entries, 2)
+        height = 0.036 * (0.5 - (-entries // columns)) / axes.get_position().height
+        low, high = (scale := axes.yaxis.get_transform()).transform(axes.get_ylim())
+        axes.set_ylim(*scale.inverted().transform([low, low + (high - low) / (1 - 0.8 * height)]))
+        spacing = {"borderpad": 0.3, "borderaxespad": 0, "columnspacing": 0.8, "handlelength": 1.4}
+        axes.legend(fontsize=9, loc="upper right", ncols=columns, framealpha=1, **spacing)
     else:
         axes.set(xticks=[], yticks=[], xlabel="", ylabel="")
-        absent = f"Not measured. Add {callback},\nor else see the run card."
+        absent = f"Nothing from {callback}.\nIf you use it, the run card says why."
         axes.text(0.5, 0.5, absent, fontsize=9, ha="center", va="center", color=_GREY, transform=axes.transAxes)
 
 
 def _curves(axes: Axes, curves: Curves, names: Mapping[str, str]) -> None:
-    """Draw tags. The first decides on the scale. The final weights get a larger sample, and so a point of their own."""
-    drawn, label = [tag for tag in names if tag in curves], "final weights, on the largest sample"
+    """Draw tags. The first decides on the scale."""
+    drawn = [tag for tag in names if tag in curves]
     for tag in drawn:
-        style, name, (steps, values) = list(names).index(tag), names[tag], curves[tag]
-        apart = len(steps) > 2 and steps[-1] - steps[-2] == 1 < steps[-2] - steps[-3]
-        end, own = -1 if apart else None, (x for x in (tag, *band_tags(tag)) if x in curves)
-        shown = {x: Curve(curves[x].steps[:end], curves[x].values[:end]) for x in own}
-        plotting.curve(axes, shown, tag, name, style)
-        if apart:
-            axes.plot(
-                steps[-1],
-                values[-1],
-                "D",
-                color=COLOURS[style],
-                markerfacecolor="white",
-                label=label * (len(drawn) > 1 > style),
-            )
+        style = list(names).index(tag)
+        plotting.curve(axes, curves, tag, names[tag], style, final="final weights" * (len(drawn) > 1 > style))
     plotting.logarithmic(axes, "y", [value for tag in drawn[:1] for value in curves[tag].values])
+
+
+def _abnormality(axes: Axes, curves: Curves) -> None:
+    """Draw it on a linear scale that is wide enough for chance to look small."""
+    if (tag := "vp_abnormality/dataset") in curves:
+        plotting.curve(axes, curves, tag, "training set", 0)
+        axes.axhline(0, color=_GREY, linestyle=":", label="like new data")
+        axes.set_ylim(top=max(axes.get_ylim()[1], _SLIGHT))
 
 
 def _by_schedule(curves: Curves, family: str) -> dict[str, str]:
     tags = [tag for tag in curves if tag.startswith(f"{family}/") and tag.count("/") == 1]
-    return {tag: f"{tag.partition('/')[2]} noise" for tag in tags[:4]}
+    return {tag: tag.partition("/")[2] + " virtual noise" * (len(tags) == 1) for tag in tags[:4]}
 
 
 def _losses(axes: Axes, curves: Curves, values: Mapping[str, float]) -> None:
@@ -73,7 +84,7 @@ def _losses(axes: Axes, curves: Curves, values: Mapping[str, float]) -> None:
         span = values["onset_after"], values["onset_by"]
         axes.axvspan(*span, color=COLOURS[4], alpha=0.3, linewidth=0, label="the gap first shows")
     if "best_step" in values:
-        label = f"lowest held-out loss: step {values['best_step']:,}"
+        label = f"lowest: step {values['best_step']:,}"
         axes.axvline(values["best_step"], color=COLOURS[2], linestyle="--", label=label)
 
 
@@ -108,12 +119,13 @@ def overview(title: str, curves: Curves, findings: Sequence[Finding], samples: M
         axes.axvline(values["training"]["step"], color="black", linestyle=":", label="training diverged")
     _finish(axes, "BatchAbnormality")
     panels = [
-        ("How abnormal is the gap?", "Abnormality", {"vp_abnormality/dataset": "training set"}, "BatchAbnormality"),
-        ("Is the minimum sharp?", "Sharpness", _by_schedule(curves, "vp_sharpness"), "OutputSensitivity"),
-        ("Does the gradient stray?", "Deviation", _by_schedule(curves, "vp_deviation"), "GradientProxies"),
+        ("How sharp is the minimum?", "Sharpness", _by_schedule(curves, "vp_sharpness"), "OutputSensitivity"),
+        ("How far does the gradient stray?", "Deviation", _by_schedule(curves, "vp_deviation"), "GradientProxies"),
     ]
     places = [(left, bottom, 0.21, 0.235) for bottom in (0.445, 0.08) for left in (0.48, 0.775)]
-    for place, (question, y_label, names, callback) in zip(places, panels, strict=False):
+    _abnormality(axes := _panel(plot, places[0], "How abnormal is the gap?", "Step", "Abnormality"), curves)
+    _finish(axes, "BatchAbnormality")
+    for place, (question, y_label, names, callback) in zip(places[1:], panels, strict=False):
         _curves(axes := _panel(plot, place, question, "Step", y_label), curves, names)
         _finish(axes, callback)
     axes = _panel(plot, places[3], "Which samples stand out?", "Mean loss over the fit", "Last loss")

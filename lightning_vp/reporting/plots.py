@@ -18,15 +18,15 @@ Schedules = Mapping[str, Mapping[str, float]]
 
 # name: (title, y label, {legend entry: tag}). A tag with {} is drawn for each schedule.
 _OVER_TIME = {
-    "1_perturbation_scale": ("Accumulated virtual noise", "Tr Σ(1:t)", {"": "vp_accumulated_trace/{}"}),
+    "1_perturbation_scale": ("Accumulated virtual noise", "Total variance, Tr Σ(1:t)", {"": "vp_accumulated_trace/{}"}),
     "2_gradient_deviation": (
         "Gradient deviation and fluctuation",
         "Squared norm in Σ(t)⁻¹",
         {"deviation": "vp_deviation/{}", "fluctuation": "vp_fluctuation/{}"},
     ),
-    "3_gradient_sensitivity": ("Gradient sensitivity", "Γ", {"": "vp_sensitivity/{}"}),
+    "3_gradient_sensitivity": ("Gradient sensitivity", "Squared change under noise, Γ", {"": "vp_sensitivity/{}"}),
     "4_covariance_cost": ("Covariance cost", "Cumulative KL, nats", {"": "vp_covariance_cost/{}/cumulative"}),
-    "5_flatness": ("Sharpness on the training set", "−2Δ / Tr Σ(1:t)", {"": "vp_sharpness/{}"}),
+    "5_flatness": ("Sharpness on the training set", "Rise of the loss per unit of noise", {"": "vp_sharpness/{}"}),
     "6_curvature": (
         "Curvature under the virtual noise",
         "Tr(HΣ(1:t))",
@@ -59,7 +59,7 @@ def _either(curves: Curves, tag: str) -> str | None:
 
 def _over_time(curves: Curves, names: list[str], title: str, y_label: str, tags: Mapping[str, str]) -> Plot | None:
     drawn = [
-        (tag, ", ".join(filter(None, (name, kind))), style, _DASHES[variant])
+        (tag, ", ".join(filter(None, (name, kind))), style if len(names) > 1 else variant, _DASHES[variant])
         for style, name in enumerate(names)
         for variant, (kind, pattern) in enumerate(tags.items())
         if (tag := pattern.format(name)) in curves and any(curves[tag].values)
@@ -139,7 +139,9 @@ def virtual_noise(curves: Curves, schedules: Schedules) -> Plots:
     names = list(schedules)
     plots = {name: _over_time(curves, names, *spec) for name, spec in _OVER_TIME.items()}
     plots["7_summary_against_gap"] = _summary_against_gap(curves, names)
-    plots["8_terms"] = _over_time(curves, names[:3], "The terms of the summary", "Value, before any η²", _TERMS)
+    plots["8_terms"] = _over_time(
+        curves, names[:3], "The terms of the summary", "Size, before the learning rate", _TERMS
+    )
     plots["trade_off"] = _trade_off(curves, schedules)
     plots["layers"] = _layers(curves, names[0]) if names else None
     return ((name, plot) for name, plot in plots.items() if plot is not None)

@@ -60,13 +60,22 @@ def line(axes: Axes, x: Any, y: Any, name: str, style: int, dashes: str = "-") -
     return colour
 
 
-def curve(axes: Axes, curves: Curves, tag: str, name: str, style: int, dashes: str = "-") -> None:
-    """Draw a tag's curve, with its 95% band if it has a narrow enough one to be read."""
-    colour, edges = line(axes, *curves[tag], name, style, dashes), band_tags(tag)
-    if all(edge in curves and curves[edge].steps == curves[tag].steps for edge in edges):
+def curve(axes: Axes, curves: Curves, tag: str, name: str, style: int, dashes: str = "-", final: str = "") -> None:
+    """Draw a tag's curve, with its 95% band if it has a narrow enough one to be read.
+
+    The final weights may get a larger sample, so their point stands apart, under the name `final`.
+    """
+    (steps, values), edges = curves[tag], band_tags(tag)
+    end = -1 if len(steps) > 2 and steps[-1] - steps[-2] == 1 < steps[-2] - steps[-3] else None
+    colour = line(axes, steps[:end], values[:end], name, style, dashes)
+    if end:
+        axes.plot(steps[-1], values[-1], "D", color=colour, markerfacecolor="white", markersize=5, label=final)
+    if all(edge in curves and curves[edge].steps == steps for edge in edges):
         lower, upper = (curves[edge].values for edge in edges)
-        if max(high - low for low, high in zip(lower, upper, strict=True)) < 50 * max(map(abs, curves[tag].values)):
-            axes.fill_between(curves[tag].steps, lower, upper, color=colour, alpha=0.15, linewidth=0)
+        if max(high - low for low, high in zip(lower, upper, strict=True)) < 50 * max(map(abs, values)):
+            axes.fill_between(steps[:end], lower[:end], upper[:end], color=colour, alpha=0.15, linewidth=0)
+            if end:
+                axes.vlines(steps[-1], lower[-1], upper[-1], color=colour, alpha=0.4)
 
 
 def legend(axes: Axes) -> None:

@@ -15,7 +15,7 @@ from lightning_vp.reporting import folders
 from lightning_vp.reporting.clock import Clock
 from lightning_vp.reporting.findings import Finding, by_topic, suffix_of
 from lightning_vp.reporting.layout import layout_for
-from lightning_vp.reporting.overview import NAME, overview
+from lightning_vp.reporting.overview import NAME, is_drawn, overview
 from lightning_vp.reporting.progress import Progress
 from lightning_vp.reporting.reading import CARD_FILE, FINDINGS_FILE, SAMPLES_FILE, SCALARS, Curve, scalars_file
 from lightning_vp.reporting.run_card import RunCard
@@ -24,7 +24,16 @@ from lightning_vp.reporting.writer import Scalar, Writer, is_board
 
 #: The printed summary has a line for so many findings, and one more.
 _PRINTED = 5
+_POINTS_SAVED = 200
 ENDED = "the end of the fit"
+
+
+def _of_optimizer(curves: Mapping[str, Curve], suffix: str) -> dict[str, Curve]:
+    return {tag.replace(suffix, ""): curve for tag, curve in curves.items() if suffix in tag}
+
+
+def _thinned(curve: Curve) -> list[Any]:
+    return [column[:: -(-len(column) // _POINTS_SAVED)] for column in curve]
 
 
 class Report:
@@ -34,6 +43,7 @@ class Report:
         findings: the latest, the most serious first.
         remarks: sentences on the other figures, for the run card.
         samples: the latest table of training samples, by column.
+        earlier: the overview's curves from before a resume, as `state_dict` gave them.
         summary: what is printed once the fit has ended.
     """
 
@@ -45,13 +55,25 @@ class Report:
         self.findings: Sequence[Finding] = ()
         self.remarks: Sequence[str] = ()
         self.samples: Mapping[str, Any] = {}
+        self.earlier: Mapping[str, Sequence[Any]] = {}
         self.summary, self.first_step = "", 0
         self._layout: tuple[int, Any] = 0, None
         self._texts: dict[str, str] = {}
 
     def curves(self, suffix: str) -> dict[str, Curve]:
         """Return the curves of the optimizer whose tags end in `suffix`, without it."""
-        return {tag.replace(suffix, ""): curve for tag, curve in self.writer.curves.items() if suffix in tag}
+        return _of_optimizer(self.writer.curves, suffix)
+
+    def _whole_curves(self) -> dict[str, Curve]:
+        """Return the overview's curves since the first step, through any resume."""
+        points = {tag: dict(zip(*curve, strict=True)) for tag, curve in self.earlier.items()}
+        for tag in filter(is_drawn, self.writer.curves):
+            points.setdefault(tag, {}).update(zip(*self.writer.curves[tag], strict=True))
+        return {tag: Curve(list(x), list(x.values())) for tag, x in points.items()}
+
+    def state_dict(self) -> dict[str, list[Any]]:
+        """Return the overview's curves, thinned out to a bounded size."""
+        return {tag: _thinned(curve) for tag, curve in self._whole_curves().items()}
 
     def log_overhead(self, step: int) -> None:
         """Log the library's share of the wall time so far."""
@@ -113,9 +135,9 @@ class Report:
         from matplotlib.backends.backend_agg import FigureCanvasAgg
 
         findings = by_topic(self.findings)
-        suffix = suffix_of(findings, self.writer.curves)
+        suffix = suffix_of(findings, curves := self._whole_curves())
         title = f"The run at step {step:,}, {status}" + suffix.replace("/optimizer_", ". The curves are of optimizer ")
-        first = overview(title, self.curves(suffix), list(findings.values())[:_PRINTED], self.samples)
+        first = overview(title, _of_optimizer(curves, suffix), list(findings.values())[:_PRINTED], self.samples)
         for name, plot in [(NAME, first), *plots]:
             FigureCanvasAgg(plot).print_png(png := io.BytesIO(), pil_kwargs={"compress_level": 1})
             for logger, folder in self._outlets:
