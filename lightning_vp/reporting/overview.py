@@ -99,8 +99,8 @@ def _samples(axes: Axes, samples: Mapping[str, Any]) -> None:
         ("never learnt", COLOURS[0], "^"),
     ):
         if count := len(rows := np.flatnonzero(finite & (verdicts == verdict))):
-            rows, name = rows[:: -(-count // _POINTS)], "the others" if verdict == "neither" else verdict
-            axes.plot(mean[rows], last[rows], marker, color=colour, markersize=3, label=f"{name} ({count:,})")
+            rows, name = rows[:: -(-count // _POINTS)], "others" if verdict == "neither" else f"{verdict} ({count:,})"
+            axes.plot(mean[rows], last[rows], marker, color=colour, markersize=3, label=name)
 
 
 def overview(title: str, curves: Curves, findings: Sequence[Finding], samples: Mapping[str, Any]) -> Plot:
