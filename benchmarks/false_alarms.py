@@ -7,7 +7,7 @@ from scipy import stats
 
 import lightning_vp as vp
 from examples import common
-from lightning_vp.reporting.findings import gap_error
+from lightning_vp.core.comparisons import unpaired
 
 LEVELS = np.array([0.01, 0.001])
 SETS, SIMULATED_BATCHES = 400, 400_000
@@ -51,7 +51,8 @@ def smallest_samples(options) -> None:
         rows.append([name, *(f"{x.min():.1f} to {x.max():.1f}" for x in (few[:, :2], few[:, 2:], more[:, 2:]))])
         for size in (4, 32, 256):
             pairs = population[torch.randint(len(population), (4000, 2, size))].double()
-            covered = [abs(a.mean() - (b.mean() + population.mean()) / 2) <= gap_error(a, b / 2) for a, b in pairs]
+            gaps = (unpaired(a, b / 2) for a, b in pairs)
+            covered = [abs(gap.value - population.mean().item() / 2) <= gap.error for gap in gaps]
             rows[-1].append(f"{np.mean(covered):.0%}")
     tails = ["Low tail, 128", "High tail, 128", "High tail, 512"]
     common.print_table(["Losses", *tails, "Gap, 4", "Gap, 32", "Gap, 256"], rows)

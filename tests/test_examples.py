@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import lightning_vp as vp
+from benchmarks.__main__ import ALL
 
 STUDIES = {
     "schedules": "inverse adam",
@@ -34,3 +35,9 @@ def test_each_study_in_quick_mode(name, tmp_path, capsys):
     assert any(STUDIES[name] in line for line in table)
     assert not re.search(r"\b(nan|inf)\b", "\n".join(table), re.IGNORECASE)
     assert list(tmp_path.glob("*/events.out.tfevents.*"))
+
+
+@pytest.mark.parametrize("path", ALL.values())
+def test_each_benchmark_can_be_loaded(path):
+    module, function = path.split(".")
+    assert getattr(importlib.import_module(f"benchmarks.{module}"), function).__doc__
