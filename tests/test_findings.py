@@ -152,6 +152,24 @@ def test_a_loss_that_explodes_and_stays_finite(fit):
     assert result.run.findings["training"].verdict == "diverged"
 
 
+@pytest.mark.parametrize(
+    ("losses", "verdict", "step"),
+    [
+        ([1] * 30 + ([1000] * 14 + [1]) * 4, "diverged", 30),
+        ([1] * 30 + [1000] * 15 + [1] * 45, "ok", None),
+    ],
+    ids=["easy batches after an explosion", "a spike that passes"],
+)
+def test_a_divergence_ends_only_when_most_batches_are_back(fit, losses, verdict, step):
+    module = Model(nn.Linear(1, 1), lambda module, batch: batch[0].mean() + 0 * module.net.weight.sum())
+    loader = DataLoader(TensorDataset(torch.tensor(losses).float().repeat_interleave(16)), 16)
+    callback = vp.PredictableCovariance()
+    with warnings.catch_warnings(action="ignore", category=vp.DiagnosticWarning):
+        fit(module, [callback], loader, max_epochs=1)
+    finding = callback.findings["training"]
+    assert (finding.verdict, finding.values.get("step")) == (verdict, step)
+
+
 def test_updates_that_a_scaler_skips_are_no_divergence(fit, recwarn):
     plugin = MixedPrecision("16-mixed", DEVICE, torch.amp.GradScaler(DEVICE, init_scale=2.0**40))
     result = fit(Model(mlp()), [vp.PredictableCovariance()], *blob_loaders(), max_steps=12, plugins=[plugin])

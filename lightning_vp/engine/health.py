@@ -31,7 +31,7 @@ _STALLED = 50
 
 @dataclass
 class _Run:
-    """The unbroken run of bad steps that ends at the latest one."""
+    """The latest run of bad steps, unless a good step has ended it."""
 
     since: int | None = None
     length: int = 0
@@ -92,7 +92,10 @@ class Health:
             self._lowest, self._halfway = level, level + fall / 2 if fall > _CLEAR_FALL * 1.5 * spread else math.inf
         size = max(map(abs, self._first))
         exploded = _EXPLODED_SIGNED * max(size, 1) if self._signed else _EXPLODED * size or math.inf
-        self._runs["size"].note(step, loss > min(exploded, self._halfway))
+        run, limit = self._runs["size"], min(exploded, self._halfway)
+        # An easy batch does not end the run while most batches are still too high.
+        if loss > limit or (run.length and statistics.median(self._recent) <= limit):
+            run.note(step, loss > limit)
 
     def look(self, final: bool) -> None:
         """Read what has been noted. This waits for the device."""
@@ -145,7 +148,7 @@ class Health:
                 f"Training diverged at step {first:,}: its loss {course} about {level:.3g}. "
                 "Lower the learning rate or clip the gradient."
             )
-            text = f"{brief} The loss began at {start:.3g}, and has been far too high in every batch since that step."
+            text = f"{brief} The loss began at {start:.3g}, and has been far too high in most batches since that step."
             return Finding("training", "diverged", text, brief, ALARM - 1, {"step": first})
         brief, advice = "Training has kept its weights finite. Too few of its losses were seen to say more", ""
         if len(self._recent) > 1:
