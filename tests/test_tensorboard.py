@@ -60,7 +60,8 @@ def test_every_tab_has_content(address, tmp_path):
         for question in ("memorising, and since when?", "minimum sharp?", "data bad?"):
             expect(page.get_by_text(question)).to_be_visible()
         margins = page.locator("tf-custom-scalar-margin-chart-card")
-        expect(margins).to_have_count(7)
+        expect(margins).to_have_count(5)
+        expect(page.get_by_text("Penalty")).to_have_count(0)
         for chart in margins.all():
             chart.scroll_into_view_if_needed()
             expect(chart.locator(".area-plot path.area").first).to_have_attribute("d", re.compile(r"^M[\d.]"))
