@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, Dataset
 
 import lightning_vp as vp
+from lightning_vp.callbacks.pipeline_check import PipelineCheck
 from lightning_vp.core.budget import Budget, Credit, Job
 from lightning_vp.core.comparisons import unpaired
 from lightning_vp.engine import plan
@@ -123,6 +124,25 @@ def test_a_toy_fit_gets_ten_points_a_curve_from_the_allowance(fit, batch, steps)
     result = fit(Model(mlp()), vp.diagnostics(), *loaders, max_steps=steps, figures=True, **QUICK)
     assert min(len(result[tag]) for tag in CURVES if batch > 1 or "fluctuation" not in tag) >= 10
     assert 0 < result.last("vp_overhead/fraction") < 1
+
+
+def test_the_pipeline_check_pays_for_every_sample_that_it_scores(fit, monkeypatch):
+    (note, rows), observe, spent = spy(), PipelineCheck.observe, []
+
+    def loss(module, batch):
+        note(len(batch[0]))
+        return cross_entropy(module, batch)
+
+    def counted(check, moment):
+        before = sum(rows)
+        observe(check, moment)
+        spent.append(((sum(rows) - before) * check.context.scoring_cost, check.cost))
+
+    monkeypatch.setattr(PipelineCheck, "observe", counted)
+    loaders = (DataLoader(blobs(count, seed), 1) for count, seed in ((6, 1), (32, 2)))
+    net = nn.Sequential(nn.Linear(8, 8), *(nn.Tanh() for _ in range(100)))  # so that passes outweigh fixed costs
+    fit(Model(net, loss), [vp.BatchAbnormality()], *loaders, max_steps=6, **QUICK)
+    assert 0 < sum(used for used, _ in spent) <= spent[0][1]
 
 
 def test_a_toy_fit_that_stops_early_has_its_curves(fit):

@@ -67,14 +67,16 @@ class PipelineCheck:
         possible = self._length >= 3 and heldout.possible and not probe.refusal
         # Only the first epoch can show this, so a fit that is sure to go on may pay for it later.
         room = math.inf if early else _SHARE * context.credit(max(horizon, sure_steps(context.trainer, context.needs)))
-        self._length = int(min(self._length, room / each))
+        opening = _FEWEST_HELDOUT / context.data.update_size * context.scoring_cost  # the held-out data's losses
+        self._length = int(min(self._length, max(room - opening, 0) / each))
         self.unpaid = possible and self._length < 3
         last = horizon - self._length
         doubling = [0, *(self._length << k for k in range(10))] if early or math.isinf(epoch) else []
         starts = [*(start for start in doubling if start + self._length <= last), last]
-        affordable = int(min(len(starts), room / each / self._length)) if possible and not self.unpaid else 0
+        window = opening + self._length * each
+        affordable = int(min(len(starts), room / window)) if possible and not self.unpaid else 0
         starts = starts[:: -math.ceil(len(starts) / affordable)][::-1] if affordable else []
-        self.cost = 0.0 if early else len(starts) * self._length * each
+        self.cost = 0.0 if early else len(starts) * window
         self._starts = [start for start in starts if start >= context.first_step and not context.trainer.current_epoch]
 
     @property
